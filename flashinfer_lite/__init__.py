@@ -1,0 +1,37 @@
+"""Attention and norm kernels for LLM inference, with FlashInfer's API.
+
+Importing compiles nothing and does not initialise CUDA: each kernel is built on its first use.
+"""
+
+from .cascade import merge_state, merge_state_in_place, merge_states
+from .decode import single_decode_with_kv_cache
+from .norm import (
+    fused_add_rmsnorm,
+    fused_add_rmsnorm_quant,
+    gemma_fused_add_rmsnorm,
+    gemma_rmsnorm,
+    layernorm,
+    layernorm_quant,
+    rmsnorm,
+    rmsnorm_quant,
+)
+from .prefill import single_prefill_with_kv_cache, single_prefill_with_kv_cache_return_lse
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "fused_add_rmsnorm",
+    "fused_add_rmsnorm_quant",
+    "gemma_fused_add_rmsnorm",
+    "gemma_rmsnorm",
+    "layernorm",
+    "layernorm_quant",
+    "merge_state",
+    "merge_state_in_place",
+    "merge_states",
+    "rmsnorm",
+    "rmsnorm_quant",
+    "single_decode_with_kv_cache",
+    "single_prefill_with_kv_cache",
+    "single_prefill_with_kv_cache_return_lse",
+]

@@ -1,0 +1,124 @@
+"""RMSNorm and LayerNorm over the last axis, in float32 with one final rounding.
+
+Inputs are fp16, bf16 or fp32, with any leading axes and strides. Weights are `[width]`, of the
+input's type or fp32. `enable_pdl=False` turns off programmatic dependent launch.
+"""
+
+from torch import Tensor
+
+from . import _native
+
+# The binding's `form` is a sum of these flags.
+_RMS, _GEMMA, _FUSED_ADD, _QUANT, _LAYER = 0, 1, 2, 4, 8
+
+
+def rmsnorm(
+    input: Tensor,
+    weight: Tensor,
+    eps: float = 1e-6,
+    out: Tensor | None = None,
+    enable_pdl: bool | None = None,
+    *,
+    backend: str = "auto",
+) -> Tensor:
+    """Returns `input / sqrt(mean(input ** 2) + eps) * weight`, over the last axis.
+
+    Args:
+        input: `[..., width]`, fp16, bf16 or fp32, with any strides.
+        weight: `[width]`, of the input's type or fp32.
+        eps: Added inside the root.
+        out: Receives the result. It has the input's shape and type, and may be the input.
+        enable_pdl: False turns off programmatic dependent launch, which is on where it exists.
+        backend: Accepted for compatibility. There is one kernel.
+    """
+    return _native.norm(_RMS, input, None, weight, None, None, eps, out, enable_pdl)
+
+
+def gemma_rmsnorm(
+    input: Tensor,
+    weight: Tensor,
+    eps: float = 1e-6,
+    out: Tensor | None = None,
+    enable_pdl: bool | None = None,
+) -> Tensor:
+    """`rmsnorm` with a weight of `1 + weight`, added in float32."""
+    return _native.norm(_GEMMA, input, None, weight, None, None, eps, out, enable_pdl)
+
+
+def fused_add_rmsnorm(
+    input: Tensor,
+    residual: Tensor,
+    weight: Tensor,
+    eps: float = 1e-6,
+    enable_pdl: bool | None = None,
+) -> None:
+    """In place: `residual` receives `input + residual`, and `input` the `rmsnorm` of that sum.
+
+    The norm is of the float32 sum, before it is rounded into `residual`, which has the input's
+    shape and type.
+    """
+    _native.norm(_FUSED_ADD, input, residual, weight, None, None, eps, None, enable_pdl)
+
+
+def gemma_fused_add_rmsnorm(
+    input: Tensor,
+    residual: Tensor,
+    weight: Tensor,
+    eps: float = 1e-6,
+    enable_pdl: bool | None = None,
+) -> None:
+    """`fused_add_rmsnorm` with a weight of `1 + weight`, added in float32."""
+    _native.norm(_GEMMA | _FUSED_ADD, input, residual, weight, None, None, eps, None, enable_pdl)
+
+
+def rmsnorm_quant(
+    out: Tensor,
+    input: Tensor,
+    weight: Tensor,
+    scale: float | Tensor,
+    eps: float = 1e-6,
+    enable_pdl: bool | None = None,
+) -> None:
+    """Writes `rmsnorm(input, weight) / scale` to `out`, saturated to its type: e4m3 or e5m2.
+
+    `scale` is a float, or a one-element float32 tensor that the kernel reads on the device.
+    """
+    _native.norm(_QUANT, input, None, weight, None, scale, eps, out, enable_pdl)
+
+
+def fused_add_rmsnorm_quant(
+    out: Tensor,
+    input: Tensor,
+    residual: Tensor,
+    weight: Tensor,
+    scale: float | Tensor,
+    eps: float = 1e-6,
+    enable_pdl: bool | None = None,
+) -> None:
+    """`residual` receives `input + residual`, and `out` the `rmsnorm_quant` of the unrounded sum.
+
+    `input` is left as it is.
+    """
+    _native.norm(_FUSED_ADD | _QUANT, input, residual, weight, None, scale, eps, out, enable_pdl)
+
+
+def layernorm(input: Tensor, gemma: Tensor, beta: Tensor, eps: float = 1e-6) -> Tensor:
+    """Returns `(input - mean) / sqrt(variance + eps) * gemma + beta`, over the last axis.
+
+    The variance is the biased one. `gemma` is FlashInfer's spelling of gamma. It and `beta` are
+    `[width]` and share a type: the input's or fp32.
+    """
+    return _native.norm(_LAYER, input, None, gemma, beta, None, eps, None, None)
+
+
+def layernorm_quant(
+    out: Tensor,
+    input: Tensor,
+    gemma: Tensor,
+    beta: Tensor,
+    scale: float | Tensor,
+    eps: float = 1e-6,
+    enable_pdl: bool | None = None,
+) -> None:
+    """Writes `layernorm(input, gemma, beta) / scale` to `out`, as `rmsnorm_quant` does."""
+    _native.norm(_LAYER | _QUANT, input, None, gemma, beta, scale, eps, out, enable_pdl)

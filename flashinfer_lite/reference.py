@@ -1,0 +1,194 @@
+"""The operators in plain PyTorch: their definition, the CPU path and the tests' yardstick.
+
+Each function takes the `dtype` to compute in. float64 gives the truth. A 16-bit type gives what
+eager PyTorch does at that precision: 16-bit matmuls and rotations around float32 reductions.
+Arguments are not validated, and nothing is modified.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+Scale = float | Tensor
+
+_LOGITS_PER_CHUNK = 1 << 24
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    kv_layout: str = "NHD",
+    pos_encoding_mode: str = "NONE",
+    causal: bool = False,
+    window_left: int = -1,
+    logits_soft_cap: float | None = None,
+    sm_scale: Scale | None = None,
+    q_scale: Scale | None = None,
+    k_scale: Scale | None = None,
+    v_scale: Scale | None = None,
+    scale_q: Scale | None = None,
+    scale_k: Scale | None = None,
+    scale_v: Scale | None = None,
+    rope_scale: float | None = None,
+    rope_theta: float | None = None,
+    custom_mask: Tensor | None = None,
+    packed_custom_mask: Tensor | None = None,
+    kv_len: Tensor | None = None,
+    sinks: Tensor | None = None,
+    dtype: torch.dtype = torch.float32,
+) -> tuple[Tensor, Tensor]:
+    """Decode (q `[Hq, D]`) or prefill (q `[M, Hq, D]`), with the public functions' options.
+
+    Returns the output in `dtype` and the base-2 LSE in at least float32.
+    """
+    wide, device, leading = _at_least_float32(dtype), q.device, q.shape[:-1]
+    q = (q[None] if q.dim() == 2 else q).transpose(0, 1)
+    if kv_layout == "NHD":
+        k, v = k.transpose(0, 1), v.transpose(0, 1)
+    heads, queries, head_dim = q.shape
+    _, capacity, value_dim = v.shape
+    keys = capacity if kv_len is None else int(kv_len)
+    k, v = k[:, :keys].to(dtype), v[:, :keys].to(dtype)
+
+    sm_scale = head_dim**-0.5 if sm_scale is None else sm_scale
+    logit_scale = _head_product(q, sm_scale, q_scale, k_scale, scale_q, scale_k).to(wide)
+    value_scale = _head_product(q, v_scale, scale_v).to(wide)
+    q = (q.to(wide) * logit_scale).to(dtype)
+
+    rows, columns = torch.arange(queries, device=device), torch.arange(keys, device=device)
+    positions = rows + (keys - queries)
+    if pos_encoding_mode == "ROPE_LLAMA":
+        q = _rotate(q, positions, rope_theta, rope_scale)
+        k = _rotate(k, columns, rope_theta, rope_scale)
+    if sinks is None:
+        sinks = torch.full((heads,), -math.inf, device=device)
+
+    out = torch.empty(queries, heads, value_dim, dtype=dtype, device=device)
+    lse = torch.empty(queries, heads, dtype=wide, device=device)
+    chunk_rows = max(1, _LOGITS_PER_CHUNK // max(1, heads * keys))
+    for start in range(0, queries, chunk_rows):
+        chunk = slice(start, start + chunk_rows)
+        offsets = columns - positions[chunk, None]
+        if packed_custom_mask is not None:
+            bits = rows[chunk, None] * capacity + columns
+            visible = (packed_custom_mask.flatten()[bits // 8] >> bits % 8) % 2 == 1
+        elif custom_mask is not None:
+            visible = custom_mask.reshape(queries, capacity)[chunk, :keys]
+        else:
+            visible = offsets <= (0 if causal else queries)
+        if window_left >= 0:
+            visible = visible & (offsets >= -window_left)
+
+        logits = _grouped_matmul(q[:, chunk], k.mT).to(wide)
+        if logits_soft_cap:
+            logits = logits_soft_cap * torch.tanh(logits / logits_soft_cap)
+        if pos_encoding_mode == "ALIBI":
+            logits = logits + alibi_slopes(heads).to(logits)[:, None, None] * offsets
+        logits = logits.masked_fill(~visible, -math.inf)
+        sink_column = sinks.to(wide)[:, None, None].expand(heads, len(offsets), 1)
+        weights, chunk_lse = _softmax(torch.cat([logits, sink_column], -1), -1, math.e)
+        values = _grouped_matmul(weights[..., :-1].to(dtype), v)
+        out[chunk] = (values * value_scale).transpose(0, 1)
+        lse[chunk] = chunk_lse.T
+    return out.view(*leading, value_dim), lse.view(leading)
+
+
+def alibi_slopes(heads: int) -> Tensor:
+    """The ALiBi slope of each query head, in float64."""
+    n = 1 << (heads.bit_length() - 1)
+    exponents = [8 * (h + 1) / n for h in range(n)]
+    exponents += [4 * (2 * t + 1) / n for t in range(heads - n)]
+    return torch.tensor([2**-exponent for exponent in exponents], dtype=torch.float64)
+
+
+def norm(
+    input: Tensor,
+    weight: Tensor,
+    *,
+    residual: Tensor | None = None,
+    bias: Tensor | None = None,
+    gemma: bool = False,
+    scale: Scale | None = None,
+    eps: float = 1e-6,
+    dtype: torch.dtype = torch.float32,
+) -> Tensor:
+    """RMSNorm of `input + residual`, or LayerNorm when there is a `bias`, divided by `scale`."""
+    wide = _at_least_float32(dtype)
+    x = input.to(wide)
+    if residual is not None:
+        x = x + residual.to(wide)
+    if bias is not None:
+        x = x - x.mean(-1, keepdim=True)
+    x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+    x = x * (weight.to(wide) + 1 if gemma else weight.to(wide))
+    if bias is not None:
+        x = x + bias.to(wide)
+    if scale is not None:
+        x = x / torch.as_tensor(scale, dtype=wide, device=x.device).reshape(())
+    return x.to(dtype)
+
+
+def saturate(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Rounds to `dtype`, with values beyond its range going to its largest finite one."""
+    largest = torch.finfo(dtype).max
+    return x.clamp(-largest, largest).to(dtype)
+
+
+def merge_states(
+    v: Tensor, s: Tensor, *, dtype: torch.dtype = torch.float32
+) -> tuple[Tensor, Tensor]:
+    """Merges outputs `[tokens, parts, heads, D]` by their base-2 LSEs `[tokens, parts, heads]`.
+
+    Returns the output in `dtype` and the LSE in at least float32.
+    """
+    wide = _at_least_float32(dtype)
+    # One more empty part changes nothing, and gives the maximum a value when there are no others.
+    padded = torch.nn.functional.pad(s.to(wide), (0, 0, 0, 1), value=-math.inf)
+    weights, lse = _softmax(padded, 1, 2)
+    values = v.to(wide).masked_fill(s.isneginf()[..., None], 0)
+    return (weights[:, :-1, :, None] * values).sum(1).to(dtype), lse
+
+
+def _at_least_float32(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def _softmax(logits: Tensor, dim: int, base: float) -> tuple[Tensor, Tensor]:
+    """Weights and base-2 LSE of logits in `base`: 0 and -inf where every logit is -inf."""
+    largest = logits.amax(dim, keepdim=True)
+    largest = largest.masked_fill(largest.isneginf(), 0)
+    weights = torch.exp2((logits - largest) * math.log2(base))
+    total = weights.sum(dim, keepdim=True)
+    lse = largest * math.log2(base) + total.log2()
+    return weights / total.clamp(min=1), lse.squeeze(dim)  # The largest weight is 1, if any.
+
+
+def _grouped_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """`[Hq, rows, n] @ [Hkv, n, m]`, without repeating `b` for each head of a group."""
+    heads, rows, inner = a.shape
+    product = a.reshape(len(b), heads // len(b) * rows, inner) @ b
+    return product.reshape(heads, rows, b.shape[-1])
+
+
+def _head_product(q: Tensor, *scales: Scale | None) -> Tensor:
+    """The product, as `[Hq, 1, 1]`, of scales given for all heads, per KV head or per head."""
+    product = torch.ones(len(q), dtype=torch.float64, device=q.device)
+    for scale in scales:
+        if isinstance(scale, Tensor):
+            product *= scale.flatten().repeat_interleave(len(q) // scale.numel())
+        elif scale is not None:
+            product *= scale
+    return product[:, None, None]
+
+
+def _rotate(x: Tensor, positions: Tensor, theta: float | None, scale: float | None) -> Tensor:
+    """RoPE on `[heads, tokens, D]`. Angles are float64: float32 is 0.003 off at position 65536."""
+    half = x.shape[-1] // 2
+    exponents = torch.arange(half, dtype=torch.float64, device=x.device) / half
+    angles = positions[:, None] * (theta or 1e4) ** -exponents / (scale or 1)
+    cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+    low, high = x[..., :half], x[..., half:]
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
