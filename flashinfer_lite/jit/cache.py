@@ -23,12 +23,16 @@ def cache_dir() -> Path:
     return Path(os.path.expanduser(chosen)).absolute()
 
 
+def library_path(recipe: Recipe) -> Path:
+    return cache_dir() / recipe.entry_name / LIBRARY_FILE
+
+
 def library(recipe: Recipe) -> Path:
     """Return the path of the recipe's library. A hit takes no lock and writes nothing."""
-    path = cache_dir() / recipe.entry_name / LIBRARY_FILE
-    if not path.exists():
+    path = library_path(recipe)
+    if not os.path.exists(path):
         with _lock(path.parent):
-            if not path.exists():
+            if not os.path.exists(path):
                 _build(recipe, path.parent)
     return path
 

@@ -101,7 +101,7 @@ def _write_sources(recipe: Recipe, folder: Path) -> list[str]:
     # load() names objects by base name, so plan/norm.cpp and bindings/norm.cpp would collide.
     stubs = {unit: folder / unit.replace("/", "-") for unit in recipe.units}
     for unit, stub in stubs.items():
-        stub.write_text(f'#include "{unit}"\n')
+        stub.write_text(f'#include <{unit}>\n')
     return [str(stub) for stub in stubs.values()]
 
 
