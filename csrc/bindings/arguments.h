@@ -1,0 +1,133 @@
+// Python objects to the planner's plain arguments. Nothing here allocates unless it fails.
+#pragma once
+
+#include <c10/core/GradMode.h>
+#include <torch/csrc/Dtype.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+#include "plan/tensor_view.h"
+
+namespace flashinfer_lite {
+
+inline constexpr c10::ScalarType kTorchTypes[] = {
+    c10::kHalf, c10::kBFloat16, c10::kFloat, c10::kFloat8_e4m3fn, c10::kFloat8_e5m2,
+    c10::kInt,  c10::kLong,     c10::kBool,  c10::kByte};
+
+inline DType dtype_of(c10::ScalarType type) {
+  int index = 0;
+  while (index < int(DType::kOther) && kTorchTypes[index] != type) ++index;
+  return DType(index);
+}
+
+inline TensorView view_of(const at::TensorBase& tensor, const char* name) {
+  const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  if (!impl.has_storage() || impl.is_python_dispatch() || impl.is_neg() || impl.is_nested()) {
+    fail<TypeError>(name,
+                    " is sparse, nested, lazily negated or a wrapper; expected a plain tensor");
+  }
+  const c10::Device device = impl.device();
+  if (!device.is_cuda() && !device.is_cpu()) {
+    fail(name, " is on ", device.str(), "; expected a CUDA device or the CPU");
+  }
+  const c10::IntArrayRef sizes = impl.sizes();
+  const c10::ScalarType type = tensor.scalar_type();
+  TensorView view{name,
+                  const_cast<void*>(impl.data()),
+                  dtype_of(type),
+                  device.is_cuda() ? device.index() : kCpu,
+                  {sizes.data(), sizes.size()},
+                  {impl.strides().data(), sizes.size()}};
+  if (view.dtype == DType::kOther) view.other_dtype_name = c10::getDtypeNames(type).first.data();
+  return view;
+}
+
+// One positional argument, under the name that the user knows it by.
+class Argument {
+ public:
+  Argument(PyObject* object, const char* name) : object_(object), name_(name) {}
+
+  bool is_none() const { return object_ == Py_None; }
+
+  TensorView tensor() const {
+    if (!is_tensor()) fail_expecting("a torch.Tensor");
+    return view_of(THPVariable_Unpack(object_), name_);
+  }
+
+  TensorView optional_tensor() const { return is_none() ? TensorView{} : tensor(); }
+
+  // Weights and scales may be parameters, but no gradient flows to what is computed on.
+  TensorView activation() const {
+    const TensorView view = tensor();
+    if (THPVariable_Unpack(object_).requires_grad() && c10::GradMode::is_enabled()) {
+      fail(name_, " requires grad, but these kernels are for inference; expected a call under ",
+           "torch.no_grad() or torch.inference_mode()");
+    }
+    return view;
+  }
+
+  TensorView optional_activation() const { return is_none() ? TensorView{} : activation(); }
+
+  // A tensor is refused here and below: reading its value would wait for the GPU.
+  double number(const char* expected = "a float") const {
+    if (PyFloat_Check(object_)) return PyFloat_AS_DOUBLE(object_);
+    if (is_tensor()) fail_expecting(expected);
+    const double value = PyFloat_AsDouble(object_);
+    if (PyErr_Occurred()) fail_expecting(expected);
+    return value;
+  }
+
+  double number_or(double fallback) const { return is_none() ? fallback : number(); }
+
+  int64_t integer() const {
+    if (!PyLong_Check(object_) && is_tensor()) fail_expecting("an int");
+    const int64_t value = PyNumber_AsSsize_t(object_, nullptr);  // Saturates.
+    if (value == -1 && PyErr_Occurred()) fail_expecting("an int");
+    return value;
+  }
+
+  bool flag(bool when_none = false) const {
+    if (object_ == Py_True || object_ == Py_False) return object_ == Py_True;
+    return is_none() ? when_none : number("a bool") != 0;
+  }
+
+  std::string_view text() const {
+    Py_ssize_t size = 0;
+    const char* characters = PyUnicode_AsUTF8AndSize(object_, &size);
+    if (!characters) fail_expecting("a str");
+    return {characters, size_t(size)};
+  }
+
+  ScaleArgument scale() const {
+    if (is_none()) return {name_};
+    if (!PyFloat_Check(object_) && is_tensor()) return {name_, 1, tensor()};
+    return {name_, number("a float or a float32 tensor")};
+  }
+
+  std::optional<DType> output_dtype() const {
+    if (is_none()) return std::nullopt;
+    const DType type = THPDtype_Check(object_)
+                           ? dtype_of(reinterpret_cast<THPDtype*>(object_)->scalar_type)
+                           : DType::kOther;
+    if (!is_16_bit(type)) fail_expecting("torch.float16 or torch.bfloat16");
+    return type;
+  }
+
+  [[noreturn, gnu::cold]] void fail_expecting(const char* expected) const {
+    PyErr_Clear();
+    constexpr size_t kLongestQuote = 60;
+    const std::string value =
+        is_tensor() ? "a tensor" : pybind11::repr(object_).cast<std::string>();
+    fail<TypeError>(name_, " is ", value.size() <= kLongestQuote ? value : "too long to show", " (",
+                    Py_TYPE(object_)->tp_name, "); expected ", expected);
+  }
+
+ private:
+  bool is_tensor() const {
+    return PyObject_TypeCheck(object_, reinterpret_cast<PyTypeObject*>(THPVariableClass));
+  }
+
+  PyObject* object_;
+  const char* name_;
+};
+
+}  // namespace flashinfer_lite

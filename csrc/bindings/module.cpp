@@ -1,0 +1,116 @@
+// The Python module. It is one translation unit because torch's headers take most of the build.
+#include <pybind11/pybind11.h>
+#include <torch/csrc/Exceptions.h>
+
+#include "bindings/operators.h"
+
+namespace flashinfer_lite {
+namespace {
+
+struct Operator {
+  const char* name;
+  py::object (*function)(Arguments);
+  Py_ssize_t arity;
+};
+
+constexpr Operator kAttention{"attention", attention, 27};
+constexpr Operator kNorm{"norm", norm, 9};
+constexpr Operator kMergeState{"merge_state", merge_state, 4};
+constexpr Operator kMergeStateInPlace{"merge_state_in_place", merge_state_in_place, 5};
+constexpr Operator kMergeStates{"merge_states", merge_states, 2};
+
+PyObject* call(const Operator& op, Arguments objects, Py_ssize_t count) {
+  try {
+    if (count != op.arity) fail<TypeError>(op.name, " takes ", op.arity, " arguments, not ", count);
+    if (py::object result = op.function(objects)) return result.release().ptr();
+    const py::object reference = py::module_::import("flashinfer_lite._cpu").attr(op.name);
+    return PyObject_Vectorcall(reference.ptr(), objects, count, nullptr);
+  } catch (const ValueError& error) {
+    PyErr_SetString(PyExc_ValueError, error.what());
+  } catch (const TypeError& error) {
+    PyErr_SetString(PyExc_TypeError, error.what());
+  } catch (py::error_already_set& error) {
+    error.restore();
+  } catch (const std::exception&) {
+    torch::translate_exception_to_python(std::current_exception());
+  }
+  return nullptr;
+}
+
+// METH_FASTCALL, since pybind11's dispatch would cost as much as all the rest of a call.
+template <const Operator& kOperator>
+PyMethodDef method() {
+  const auto function = +[](PyObject*, Arguments objects, Py_ssize_t count) {
+    return call(kOperator, objects, count);
+  };
+  return {kOperator.name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(function)),
+          METH_FASTCALL, nullptr};
+}
+
+py::tuple to_python(const LibrarySpec& spec) {
+  return py::make_tuple(spec.name, spec.source, spec.key, spec.arch);
+}
+
+py::list library_specs(const std::vector<VariantKey>& keys, int capability) {
+  check_capability(capability);
+  py::list specs;
+  for (VariantKey key : keys) specs.append(to_python(library_spec(key, capability)));
+  return specs;
+}
+
+template <class Choice>
+Choice one_of(const char* name, py::handle value, const char* first, const char* second) {
+  if (value.is_none()) return Choice(0);
+  const std::string_view text = Argument(value.ptr(), name).text();
+  if (text != first && text != second) {
+    fail(name, " is '", text, "'; expected None, '", first, "' or '", second, "'");
+  }
+  return Choice(text == first ? 1 : 2);
+}
+
+void override_plan(py::handle kernel, int splits, py::handle merge, int sm_count, int shared_memory,
+                   py::tuple tune) {
+  plan_override = {{one_of<KernelChoice>("kernel", kernel, "warp", "hopper"), splits,
+                    one_of<SplitMerge>("merge", merge, "cluster", "kernel")},
+                   sm_count,
+                   shared_memory};
+  for (size_t i = 0; i < tune.size(); ++i) plan_override.wishes.tune[i] = tune[i].cast<int>();
+}
+
+}  // namespace
+
+PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
+  static PyMethodDef operators[] = {method<kAttention>(),   method<kNorm>(),
+                                    method<kMergeState>(),  method<kMergeStateInPlace>(),
+                                    method<kMergeStates>(), {}};
+  if (PyModule_AddFunctions(module.ptr(), operators) != 0) throw py::error_already_set();
+
+  using namespace py::literals;
+  module.def("override_plan", override_plan, "kernel"_a = py::none(), "splits"_a = 0,
+             "merge"_a = py::none(), "sm_count"_a = 0, "shared_memory"_a = 0,
+             "tune"_a = py::tuple());
+  module.def("attention_variants", [](int capability, std::string_view q, std::string_view kv,
+                                      int qk_dim, int v_dim, bool rope, bool modifiers) {
+    const AttentionVariant variant =
+        attention_variant(dtype_named(q), dtype_named(kv), qk_dim, v_dim, rope, modifiers);
+    return library_specs(attention_variants(variant, described_gpu(capability)), capability);
+  });
+  module.def("norm_variants", [](int capability, std::string_view input, std::string_view weight,
+                                 std::string_view out) {
+    return library_specs(norm_variants(dtype_named(input), dtype_named(weight), dtype_named(out)),
+                         capability);
+  });
+  module.def("merge_variants", [](int capability, std::string_view values) {
+    return library_specs({merge_variant(dtype_named(values))}, capability);
+  });
+
+#if FLASHINFER_LITE_WITH_CUDA
+  set_library_provider([](const LibrarySpec& spec) {
+    const py::object build = py::module_::import("flashinfer_lite.jit").attr("kernel_library");
+    const py::object encode = py::module_::import("os").attr("fsencode");
+    return encode(build(*to_python(spec))).cast<std::string>();
+  });
+#endif
+}
+
+}  // namespace flashinfer_lite

@@ -1,0 +1,81 @@
+// One attention call, as every attention kernel receives it.
+#pragma once
+
+#include "core/fast_divisor.h"
+#include "core/scales.h"
+
+namespace flashinfer_lite {
+
+// Lengths, head counts and packed rows stay below this, so that sums of two fit an int.
+inline constexpr int kMaxExtent = 1 << 30;
+
+// Q, K or V in either layout. Strides are in bytes.
+struct HeadRows {
+  const char* data = nullptr;
+  int64_t token_stride = 0, head_stride = 0;
+
+  FIL_HOST_DEVICE const char* row(int token, int head) const {
+    return data + token * token_stride + head * head_stride;
+  }
+};
+
+// Strides are in bits, which makes a bool mask and a packed one the same thing.
+struct CustomMask {
+  const uint8_t* data = nullptr;
+  int64_t token_stride = 0, key_stride = 0;
+};
+
+// Dimension pair d turns by first * ratio^d of a circle per position.
+struct RopeTurns {
+  double first = 0, ratio = 0;
+};
+
+enum class SplitMerge : uint8_t {
+  kNone,
+  kCluster,  // The splits are one cluster and meet in its shared memory.
+  kKernel,   // They meet in scratch memory, and a second kernel merges them.
+};
+
+// How the call is cut into work items. A row is a (token, query head) pair of one KV head, with
+// the heads of a token adjacent; an item is a tile of rows against one split of its keys.
+struct Schedule {
+  FastDivisor splits;
+  FastDivisor section_heads;  // KV heads that run together, few enough to stay in L2.
+  FastDivisor row_tiles;
+  int tile_rows = 0;
+  int items = 0;
+  int prefetch_keys = 0;  // Of each item, fetched into L2 while the previous kernel still runs.
+  SplitMerge merge = SplitMerge::kNone;
+  uint8_t merge_lanes_log2 = 0;  // Lanes that share the splits of one output vector.
+  int tune[3] = {};
+};
+
+struct AttentionParams {
+  HeadRows q, k, v;
+  void* out = nullptr;  // [token][query head][v_dim]
+  float* lse = nullptr;
+  float* partial_values = nullptr;  // [token][query head][split][v_dim]
+  float* partial_stats = nullptr;   // [token][query head][split][max, sum]
+
+  int query_heads = 0, kv_heads = 0;
+  FastDivisor group;  // Query heads per KV head.
+  int q_len = 0, kv_capacity = 0;
+  const void* kv_len = nullptr;  // On the device; kv_capacity when null.
+  DType kv_len_type = DType::kInt32;
+  DType out_type = DType::kFloat16;
+  DType sink_type = DType::kFloat32;
+  bool causal = false;
+  int window_left = -1;
+  Schedule schedule;
+
+  const void* sinks = nullptr;
+  int sink_stride = 0;
+  int alibi_heads = 0;  // The largest power of two up to query_heads; 0 without ALiBi.
+  float soft_cap = 0;
+  CustomMask mask;
+  RopeTurns rope;
+  ScaleProduct<2> value_scale;
+  ScaleProduct<5> logit_scale;
+};
+
+}  // namespace flashinfer_lite

@@ -1,0 +1,36 @@
+// Division by a launch-time constant as a multiply and a shift.
+#pragma once
+
+#include <bit>
+
+#include "core/common.h"
+
+namespace flashinfer_lite {
+
+// Exact for divisors in [1, 2^31) and dividends in [0, 2^31).
+class FastDivisor {
+ public:
+  struct Result {
+    int quotient, remainder;
+  };
+
+  FastDivisor() = default;
+  explicit FastDivisor(int divisor)
+      : divisor_(divisor),
+        shift_(31 + std::bit_width(uint32_t(divisor - 1))),
+        multiplier_(uint32_t(ceil_div<uint64_t>(uint64_t{1} << shift_, divisor))) {}
+
+  FIL_HOST_DEVICE int value() const { return divisor_; }
+
+  FIL_HOST_DEVICE Result divide(int dividend) const {
+    const int quotient = int(uint64_t(uint32_t(dividend)) * multiplier_ >> shift_);
+    return {quotient, dividend - quotient * divisor_};
+  }
+
+ private:
+  int divisor_ = 1;
+  uint32_t shift_ = 31;
+  uint32_t multiplier_ = 1u << 31;
+};
+
+}  // namespace flashinfer_lite

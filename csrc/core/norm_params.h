@@ -1,0 +1,54 @@
+// One norm call, as the kernel receives it.
+#pragma once
+
+#include "core/fast_divisor.h"
+#include "core/scales.h"
+
+namespace flashinfer_lite {
+
+// Leading axes that remain once those with compatible strides are joined.
+inline constexpr int kMaxRowAxes = 4;
+
+// Strides are in elements, and the innermost leading axis comes first.
+struct NormRows {
+  void* data = nullptr;
+  int64_t column_stride = 1;
+  int64_t row_strides[kMaxRowAxes] = {};
+};
+
+struct NormVector {
+  const void* data = nullptr;
+  int64_t stride = 1;
+};
+
+struct NormParams {
+  int rows = 0, width = 0;
+  float inverse_width = 0, eps = 0;
+  float weight_offset = 0;  // 1 for the gemma forms.
+  int prefetch_blocks = 0;  // Those that can start while the previous kernel still runs.
+  int row_axes = 1;
+  NormVector weight, bias;
+  ScaleProduct<1> quant_scale;
+  NormRows input, residual, out;
+  FastDivisor axis_sizes[kMaxRowAxes - 1];
+
+  // Elements from tensor.data to the start of a row.
+  FIL_HOST_DEVICE int64_t row_offset(const NormRows& tensor, int row) const {
+    if (row_axes == 1) return row * tensor.row_strides[0];
+    int64_t offset = 0;
+    FIL_UNROLL
+    for (int axis = 0; axis < kMaxRowAxes - 1; ++axis) {
+      const auto [outer, index] = axis_sizes[axis].divide(row);
+      offset += index * tensor.row_strides[axis];
+      row = outer;
+    }
+    return offset + row * tensor.row_strides[kMaxRowAxes - 1];
+  }
+};
+
+// More threads would leave too few registers for the row.
+FIL_HOST_DEVICE constexpr int most_norm_threads(int vectors_per_thread) {
+  return vectors_per_thread == 4 ? 512 : 1024;
+}
+
+}  // namespace flashinfer_lite

@@ -1,0 +1,67 @@
+// Attention over a subset of the keys, in the form that merges without loss.
+#pragma once
+
+#include <cmath>
+
+#include "core/common.h"
+
+namespace flashinfer_lite {
+
+FIL_HOST_DEVICE float fast_exp2(float x) {
+#ifdef __CUDA_ARCH__
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return std::exp2(x);
+#endif
+}
+
+// What to subtract from logits whose maximum is `max`. With no key yet, -inf - -inf would be NaN.
+FIL_HOST_DEVICE float logit_offset(float max) { return max == -kInfinity ? 0.0f : max; }
+
+// A row that saw no key gives zeros.
+FIL_HOST_DEVICE float normaliser(float sum) { return sum == 0 ? 0.0f : 1.0f / sum; }
+
+FIL_HOST_DEVICE float log_sum_exp(float max, float sum) { return max + log2f(sum); }
+
+// With base-2 logits x: sum = sum of 2^(x - max), values = sum of 2^(x - max) * v. Max and sum stay
+// apart because one fp32 log-sum-exp loses the weights when logits are huge. The default is the
+// empty subset, the identity of a merge.
+template <int kWidth>
+struct SoftmaxState {
+  float max = -kInfinity;
+  float sum = 0;
+  float values[kWidth] = {};
+
+  // The same state, expressed against a maximum that is at least its own.
+  FIL_HOST_DEVICE void rebase(float new_max) {
+    const float weight = fast_exp2(max - logit_offset(new_max));
+    max = new_max;
+    sum *= weight;
+    FIL_UNROLL
+    for (int i = 0; i < kWidth; ++i) values[i] *= weight;
+  }
+};
+
+template <int kWidth, int kCount>
+FIL_HOST_DEVICE SoftmaxState<kWidth> merge(const SoftmaxState<kWidth> (&parts)[kCount]) {
+  float max = parts[0].max;
+  FIL_UNROLL
+  for (int p = 1; p < kCount; ++p) max = fmaxf(max, parts[p].max);
+  SoftmaxState<kWidth> total{max};
+  FIL_UNROLL
+  for (SoftmaxState<kWidth> part : parts) {
+    part.rebase(max);
+    total.sum += part.sum;
+    FIL_UNROLL
+    for (int i = 0; i < kWidth; ++i) total.values[i] += part.values[i];
+  }
+  return total;
+}
+
+// Attention kernels merge splits four output columns at a time, and a lane takes four splits.
+inline constexpr int kMergeWidth = 4;
+inline constexpr int kMergeBatch = 4;
+inline constexpr int kMergeThreads = 128;
+
+}  // namespace flashinfer_lite

@@ -1,0 +1,96 @@
+// The shape and shared memory of a warp-MMA attention block, for the planner and the kernel alike.
+#pragma once
+
+#include "core/softmax_state.h"
+#include "core/variant.h"
+
+namespace flashinfer_lite {
+
+inline constexpr int kGroupSize = 8;  // Rows, keys or columns in one 8 x 8 block of an MMA operand.
+inline constexpr int kSmallestSharedMemory = 99 * 1024;  // Per block, on sm86, sm89 and sm120.
+inline constexpr int kLargestCluster = 16;
+inline constexpr int kInboxRun = 8;  // Adjacent states that go to one block of a cluster.
+
+// Bytes that a row takes in swizzled shared memory.
+FIL_HOST_DEVICE constexpr int swizzled_pitch(int row_bytes) {
+  return row_bytes <= 64 ? 64 : round_up(row_bytes, 128);
+}
+
+// A block is `teams` teams of `team_warps` warps. The warps of a team share keys and differ in
+// rows; teams share rows and differ in keys. Each team streams K and V tiles through its own ring.
+struct WarpTiling {
+  int teams, team_warps;
+  int row_groups;  // Per warp.
+  int tile_keys;
+  int slots;          // Of a ring; a slot holds a tile of K or of V.
+  int qk_columns;     // The head dim, padded.
+  int value_columns;  // Per block: wider values are shared out over gridDim.y.
+  int kv_bytes;       // Per element.
+  bool rope, rescales_queries;
+
+  FIL_HOST_DEVICE constexpr int threads() const { return teams * team_warps * kWarpSize; }
+  FIL_HOST_DEVICE constexpr int rows() const { return team_warps * row_groups * kGroupSize; }
+  FIL_HOST_DEVICE constexpr int key_granule() const { return teams > 1 ? kGroupSize : tile_keys; }
+
+  FIL_HOST_DEVICE constexpr int slot_bytes() const {
+    return tile_keys * swizzled_pitch(max_of(qk_columns, value_columns) * kv_bytes);
+  }
+  // A finished team leaves its state in its ring. The padding holds max and sum and spreads banks.
+  FIL_HOST_DEVICE constexpr int state_pitch() const { return 4 * value_columns + 32; }
+  FIL_HOST_DEVICE constexpr int team_bytes() const {
+    return max_of(slots * slot_bytes(), teams > 1 ? round_up(rows() * state_pitch(), 128) : 0);
+  }
+  FIL_HOST_DEVICE constexpr int inbox_states() const {
+    return round_up(rows() * value_columns / kMergeWidth, kInboxRun * kLargestCluster);
+  }
+
+  // Shared memory, in order: rings, queries, RoPE table, query scales, cluster inbox.
+  FIL_HOST_DEVICE constexpr int queries_offset() const { return teams * team_bytes(); }
+  FIL_HOST_DEVICE constexpr int rope_offset() const {
+    return queries_offset() + rows() * swizzled_pitch(2 * qk_columns);
+  }
+  FIL_HOST_DEVICE constexpr int query_scales_offset() const {
+    return rope_offset() + (rope ? 8 * qk_columns : 0);
+  }
+  FIL_HOST_DEVICE constexpr int inbox_offset() const {
+    return query_scales_offset() + (rescales_queries ? 4 * rows() : 0);
+  }
+  FIL_HOST_DEVICE constexpr int shared_bytes(bool cluster) const {
+    return inbox_offset() +
+           (cluster ? inbox_states() * int(sizeof(SoftmaxState<kMergeWidth>)) + 8 : 0);
+  }
+};
+
+FIL_HOST_DEVICE constexpr WarpTiling warp_tiling(AttentionVariant variant) {
+  WarpTiling tiling{
+      .teams = 1,
+      .team_warps = 1,
+      .row_groups = variant.family == Family::kWarpRows8 ? 1 : 2,
+      .tile_keys = 16,
+      .slots = 3,
+      .qk_columns = round_up(variant.qk_dim(), 32),
+      .value_columns = min_of(round_up(variant.v_dim(), 32), 256),
+      .kv_bytes = bytes_of(variant.kv),
+      .rope = variant.rope,
+      // fp8 widens cheaply to fp16 alone, so bf16 queries move to fp16, each row scaled to fit.
+      .rescales_queries = is_fp8(variant.kv) && variant.q == DType::kBFloat16,
+  };
+  if (variant.family == Family::kWarpRows8 || variant.family == Family::kWarpRows16) {
+    // Rings of 96 KiB keep enough bytes in flight and leave half an H100's SM to the next kernel.
+    constexpr int kRingBytes = 96 * 1024;
+    const int tune = variant.compact >> 1;
+    if (tiling.slot_bytes() <= 2048 && tune != 2) tiling.tile_keys = 32;
+    tiling.teams = tune == 1 || tune == 3 ? 4 : 8;
+    if (tune == 4) tiling.slots = 2;
+    while (tiling.queries_offset() > kRingBytes) tiling.teams /= 2;
+    if (tune < 3) tiling.slots = min_of(kRingBytes / (tiling.teams * tiling.slot_bytes()), 6);
+  } else {
+    tiling.team_warps = tiling.qk_columns > 256 ? 2 : 4;
+    tiling.tile_keys = tiling.qk_columns > 256 ? 16 : tiling.qk_columns > 128 ? 32 : 64;
+    if (variant.family == Family::kWarpRows128) tiling.row_groups = 4;
+  }
+  if (variant.compact & 1) tiling.slots = 2;
+  return tiling;
+}
+
+}  // namespace flashinfer_lite

@@ -1,0 +1,65 @@
+#include "plan/launch.h"
+
+#include "core/warp_tiling.h"
+#include "plan/errors.h"
+
+namespace flashinfer_lite {
+namespace {
+
+std::string tag(DType type) {
+  constexpr const char* kTags[] = {"_f16", "_bf16", "_f32", "_e4m3", "_e5m2"};
+  return kTags[int(type)];
+}
+
+std::string attention_tags(AttentionVariant variant, int rows) {
+  std::string tags = tag(variant.q) + (variant.kv != variant.q ? tag(variant.kv) : "");
+  tags += "_d" + std::to_string(variant.qk_dim());
+  if (variant.v_dim() != variant.qk_dim()) tags += "_v" + std::to_string(variant.v_dim());
+  return tags + "_rows" + std::to_string(rows) + (variant.rope ? "_rope" : "") +
+         (variant.modifiers ? "_modifiers" : "") + (variant.compact ? "_compact" : "");
+}
+
+std::string norm_tags(NormVariant variant) {
+  constexpr const char* kForms[] = {"_rms", "_fused_add", "_layer"};
+  return kForms[int(variant.form)] + tag(variant.input) +
+         (variant.weight != variant.input ? "_weight" + tag(variant.weight) : "") +
+         (variant.out != variant.input ? "_to" + tag(variant.out) : "");
+}
+
+}  // namespace
+
+void check_capability(int capability) {
+  if (capability < 80) {
+    fail("compute capability is ", capability / 10, ".", capability % 10,
+         "; expected 8.0 or later");
+  }
+}
+
+Gpu described_gpu(int capability) {
+  check_capability(capability);
+  Gpu gpu{.capability = capability};
+  if (capability == 80 || capability == 87) {
+    gpu.shared_memory = 163 * 1024;
+  } else if (capability < 90 || capability >= 120) {
+    gpu.shared_memory = kSmallestSharedMemory;
+  }
+  return gpu;
+}
+
+LibrarySpec library_spec(VariantKey key, int capability) {
+  const auto spec = [&](const std::string& unit, const std::string& tags) {
+    return LibrarySpec{unit + tags, "kernels/" + unit + ".cu", key,
+                       std::to_string(capability) + (capability == 90 ? "a" : "")};
+  };
+  switch (variant_of<MergeVariant>(key).family) {
+    case Family::kNorm:
+      return spec("norm", norm_tags(variant_of<NormVariant>(key)));
+    case Family::kMergeStates:
+      return spec("merge_states", tag(variant_of<MergeVariant>(key).values));
+    default:
+      const auto variant = variant_of<AttentionVariant>(key);
+      return spec("warp_attention", attention_tags(variant, warp_tiling(variant).rows()));
+  }
+}
+
+}  // namespace flashinfer_lite

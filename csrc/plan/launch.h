@@ -1,0 +1,46 @@
+// What a plan is made for, and what it consists of.
+#pragma once
+
+#include <string>
+
+#include "core/variant.h"
+
+namespace flashinfer_lite {
+
+struct Gpu {
+  int capability = 90;  // Ten times the major version, plus the minor.
+  int sm_count = 132;
+  int shared_memory = 227 * 1024;  // The most that one block may ask for.
+  int l2_bytes = 50 << 20;
+
+  bool has_pdl() const { return capability >= 90; }
+  // The 16-block clusters of the data-centre parts.
+  bool has_clusters() const { return capability >= 90 && capability < 110; }
+};
+
+void check_capability(int capability);
+
+// A GPU of this generation that is not at hand, for building ahead of time.
+Gpu described_gpu(int capability);
+
+struct Launch {
+  VariantKey variant = 0;
+  int kernel = 0;  // Its index in the variant's library.
+  int grid[2] = {0, 1};
+  int block[2] = {0, 1};
+  int shared_bytes = 0;
+  int cluster = 1;
+
+  bool is_empty() const { return grid[0] == 0; }
+};
+
+// All that the JIT needs to build a variant.
+struct LibrarySpec {
+  std::string name, source;
+  VariantKey key;
+  std::string arch;
+};
+
+LibrarySpec library_spec(VariantKey key, int capability);
+
+}  // namespace flashinfer_lite

@@ -1,0 +1,154 @@
+#include "plan/norm.h"
+
+#include <climits>
+
+namespace flashinfer_lite {
+namespace {
+
+constexpr int kMaxWidth = 1 << 30;
+
+// Joins leading axes wherever all three tensors step evenly from one to the next.
+void describe_rows(const NormArguments& in, NormParams& params) {
+  const std::pair<const TensorView*, NormRows*> tensors[] = {
+      {&in.input, &params.input},
+      {in.residual ? &in.residual : &in.input, &params.residual},
+      {&in.out, &params.out}};
+  int64_t sizes[kMaxRowAxes] = {};
+  int axes = 0;
+  for (int axis = in.input.rank() - 2; axis >= 0; --axis) {
+    const int64_t size = in.input.sizes[axis];
+    if (size == 1) continue;
+    bool joins = axes > 0;
+    for (const auto& [view, rows] : tensors) {
+      joins = joins && view->strides[axis] == rows->row_strides[axes - 1] * sizes[axes - 1];
+    }
+    if (joins) {
+      sizes[axes - 1] *= size;
+      continue;
+    }
+    if (axes == kMaxRowAxes) {
+      fail("input has shape ", in.input.sizes, " and strides ", in.input.strides,
+           "; expected at most ", kMaxRowAxes, " leading axes that cannot be joined");
+    }
+    for (const auto& [view, rows] : tensors) rows->row_strides[axes] = view->strides[axis];
+    sizes[axes++] = size;
+  }
+  params.row_axes = max_of(axes, 1);
+  for (int axis = 0; axes > 1 && axis < min_of(axes, kMaxRowAxes - 1); ++axis) {
+    params.axis_sizes[axis] = FastDivisor(int(sizes[axis]));
+  }
+  for (const auto& [view, rows] : tensors) {
+    rows->data = view->data;
+    rows->column_stride = view->strides.back();
+  }
+}
+
+bool allows_vectors(const NormArguments& in, int vector) {
+  if (in.input.sizes.back() % vector != 0) return false;
+  for (const TensorView* tensor : {&in.input, &in.residual, &in.weight, &in.bias, &in.out}) {
+    const int bytes = min_of(vector * bytes_of(tensor->dtype), kVectorBytes);
+    if (*tensor && !tensor->has_aligned_rows(bytes)) return false;
+  }
+  return true;
+}
+
+// Up to a warp, a power of two, so that several rows can share one.
+int threads_for(int pieces) {
+  return pieces <= kWarpSize ? int(std::bit_ceil(unsigned(pieces))) : round_up(pieces, kWarpSize);
+}
+
+}  // namespace
+
+void check_norm(const NormArguments& in) {
+  const TensorView& input = in.input;
+  check_same_device(input, {&in.residual, &in.weight, &in.bias, &in.scale.tensor, &in.out});
+  check_dtype(input, {DType::kFloat16, DType::kBFloat16, DType::kFloat32});
+  if (input.rank() == 0) fail("input has shape []; expected [..., width]");
+  const int64_t width = input.sizes.back();
+  if (width > kMaxWidth || input.elements() > INT_MAX * width) {
+    fail("input has shape ", input.sizes, "; expected under 2^31 rows, at most 2^30 wide");
+  }
+  check_dtype(in.weight, {input.dtype, DType::kFloat32});
+  check_shape(in.weight, {width});
+  if (in.bias) {
+    check_dtype(in.bias, {in.weight.dtype});
+    check_shape(in.bias, {width});
+  }
+  if (check_finite("eps", in.eps) < 0) fail("eps is ", in.eps, "; expected 0 or more");
+  if (in.scale.tensor) {
+    check_device_factor(in.scale.tensor, 0, 0);
+  } else if (check_finite("scale", in.scale.value) == 0) {
+    fail("scale is ", in.scale.value, "; expected a float that is not 0");
+  }
+  if (in.residual) {
+    check_dtype(in.residual, {input.dtype});
+    check_shape(in.residual, input.sizes);
+    check_output(in.residual, {&input, &in.weight, &in.scale.tensor});
+  }
+  if (in.out) {
+    if (in.quantises) {
+      check_dtype(in.out, {DType::kE4M3, DType::kE5M2});
+    } else {
+      check_dtype(in.out, {input.dtype});
+    }
+    check_shape(in.out, input.sizes);
+    const TensorView* separate_input = is_same_view(in.out, input) ? &in.out : &input;
+    check_output(in.out, {separate_input, &in.residual, &in.weight, &in.bias, &in.scale.tensor});
+  }
+}
+
+NormPlan plan_norm(const NormArguments& in, const Gpu& gpu, const int* tune) {
+  NormPlan plan;
+  if (in.input.elements() == 0) return plan;
+  NormParams& params = plan.params;
+  params.width = int(in.input.sizes.back());
+  params.rows = int(in.input.elements() / params.width);
+  params.inverse_width = 1.0f / float(params.width);
+  params.eps = float(in.eps);
+  params.weight_offset = in.gemma ? 1 : 0;
+  params.weight = {in.weight.data, in.weight.strides[0]};
+  if (in.bias) params.bias = {in.bias.data, in.bias.strides[0]};
+  multiply_by(params.quant_scale, in.scale);
+  describe_rows(in, params);
+
+  const int vector = kVectorBytes / bytes_of(in.input.dtype);
+  const int vectors = params.width / vector;
+  Launch& launch = plan.launch;
+  int threads;
+  if (!allows_vectors(in, vector)) {
+    launch.kernel = kScalarLoop;
+    threads = min_of(threads_for(ceil_div(params.width, 4)), most_norm_threads(0));
+  } else if (vectors > 4 * most_norm_threads(4)) {
+    launch.kernel = kVectorLoop;
+    threads = most_norm_threads(0);
+  } else {
+    // Few rows finish soonest when spread thin; many need more bytes in flight per thread.
+    const bool fills_gpu = int64_t{params.rows} * vectors > 1024LL * gpu.sm_count;
+    int each = fills_gpu ? (vectors >= 32 ? 4 : 2) : vectors > 1024 ? 4 : vectors > 512 ? 2 : 1;
+    if (tune[0] && vectors <= tune[0] * most_norm_threads(tune[0])) each = tune[0];
+    launch.kernel = each == 1 ? kOneVector : each == 2 ? kTwoVectors : kFourVectors;
+    threads = threads_for(ceil_div(vectors, each));
+  }
+  const int block_rows = threads <= kWarpSize ? (tune[2] ? tune[2] : 128) / threads : 1;
+  launch.variant = key_of(NormVariant{
+      .form = in.form, .input = in.input.dtype, .weight = in.weight.dtype, .out = in.out.dtype});
+  launch.grid[0] = int(ceil_div<int64_t>(params.rows, block_rows));
+  launch.block[0] = threads;
+  launch.block[1] = block_rows;
+  params.prefetch_blocks = tune[1] ? tune[1] : gpu.sm_count * 2048 / (threads * block_rows);
+  return plan;
+}
+
+std::vector<VariantKey> norm_variants(DType input, DType weight, DType out) {
+  if (!(is_16_bit(input) || input == DType::kFloat32) ||
+      (weight != input && weight != DType::kFloat32) || (out != input && !is_fp8(out))) {
+    fail("no norm takes ", input, " with ", weight, " weights to ", out);
+  }
+  std::vector<VariantKey> keys;
+  for (NormForm form : {NormForm::kRms, NormForm::kFusedAdd, NormForm::kLayer}) {
+    keys.push_back(key_of(NormVariant{.form = form, .input = input, .weight = weight, .out = out}));
+  }
+  return keys;
+}
+
+}  // namespace flashinfer_lite
