@@ -51,7 +51,8 @@ def attention(
     heads, queries, head_dim = q.shape
     _, capacity, value_dim = v.shape
     keys = capacity if kv_len is None else int(kv_len)
-    k, v = k[:, :keys].to(dtype), v[:, :keys].to(dtype)
+    # Dense, since cuBLAS takes no stride beyond 32 bits.
+    k, v = k[:, :keys].to(dtype).contiguous(), v[:, :keys].to(dtype).contiguous()
 
     sm_scale = head_dim**-0.5 if sm_scale is None else sm_scale
     logit_scale = _head_product(q, sm_scale, q_scale, k_scale, scale_q, scale_k).to(wide)

@@ -1,0 +1,95 @@
+"""One call of each operator, and of each way to launch it, for tests of what all calls promise."""
+
+import dataclasses
+from collections.abc import Callable
+
+import torch
+from checking import F16, poisoned
+from problems import ALIBI, DECODE, NORMS, ROPE, Attention, Norm, merge_inputs, pack_bits, planned
+
+import flashinfer_lite
+
+
+@dataclasses.dataclass
+class Call:
+    function: Callable
+    arguments: dict
+    plan: dict = dataclasses.field(default_factory=dict)
+
+    @property
+    def tensors(self):
+        return {name: x for name, x in self.arguments.items() if isinstance(x, torch.Tensor)}
+
+    def copy(self, device=None):
+        """The same call on tensors of its own, since some calls work in place."""
+        copies = {name: x.to(device or x.device, copy=True) for name, x in self.tensors.items()}
+        return Call(self.function, self.arguments | copies, self.plan)
+
+    def __call__(self):
+        """Returns every tensor that the call gives or takes."""
+        with planned(**self.plan):
+            result = self.function(**self.arguments)
+        results = result if isinstance(result, tuple) else [] if result is None else [result]
+        return [*results, *self.tensors.values()]
+
+
+def device_arguments(p):
+    scales = {name: p.tensor(0.3) for name in ("sm_scale", "k_scale", "v_scale")}
+    p.using(sinks=p.tensor(range(p.heads)), out=poisoned(p.q.shape, F16, p.device), **scales)
+    p.using(kv_len=p.tensor(p.keys - 37, torch.int64))
+    if p.queries is not DECODE:
+        p.using(scale_q=p.tensor(range(p.heads)), scale_v=p.tensor([2, 3]), causal=True)
+
+
+def attention(queries, keys, configure=lambda p: None, **plan):
+    def make(device):
+        p = Attention(device, queries, keys, return_lse=True)
+        configure(p)
+        return Call(p.function, {"q": p.q, "k": p.k, "v": p.v} | p.options, plan)
+
+    return make
+
+
+def norm(name, scale_on_device=False):
+    def make(device):
+        problem = Norm(name, device, (9, 4096))
+        if scale_on_device:
+            problem.arguments["scale"] = torch.tensor(0.03, device=device)
+        return Call(problem.function, problem.arguments)
+
+    return make
+
+
+def merge(name, *parameters):
+    def make(device):
+        v, s = merge_inputs(device, (9, 2, 4, 128))
+        mask = torch.arange(9, device=device) % 2 == 0
+        tensors = (v, s) if name == "merge_states" else (v[:, 0], s[:, 0], v[:, 1], s[:, 1], mask)
+        return Call(getattr(flashinfer_lite, name), dict(zip(parameters, tensors, strict=False)))
+
+    return make
+
+
+# Each takes a device and gives a `Call`.
+CALLS = {
+    "decode": attention(DECODE, 20),
+    "decode long": attention(DECODE, 5000, lambda p: p.using(k_scale=0.5, v_scale=2.0)),
+    "decode cluster": attention(DECODE, 1000, device_arguments, splits=4, merge="cluster"),
+    "decode two kernels": attention(DECODE, 1000, device_arguments, splits=9, merge="kernel"),
+    "decode alibi": attention(DECODE, 300, lambda p: p.using(**ALIBI)),
+    "decode rope": attention(DECODE, 300, lambda p: p.using(**ROPE)),
+    "prefill": attention(150, 300),
+    "prefill warp": attention(150, 600, device_arguments, kernel="warp"),
+    "prefill hopper": attention(150, 600, device_arguments, kernel="hopper"),
+    "prefill split": attention(40, 600, device_arguments, splits=3),
+    "prefill rope": attention(150, 300, lambda p: p.using(**ROPE)),
+    "prefill mask": attention(150, 300, lambda p: p.using(custom_mask=p.mask())),
+    "prefill packed": attention(
+        150, 300, lambda p: p.using(packed_custom_mask=pack_bits(p.mask()))
+    ),
+    **{name: norm(name) for name in NORMS},
+    **{f"{name} device scale": norm(name, True) for name in NORMS if "quant" in name},
+    "merge_state": merge("merge_state", "v_a", "s_a", "v_b", "s_b"),
+    "merge_state_in_place": merge("merge_state_in_place", "v", "s", "v_other", "s_other", "mask"),
+    "merge_states": merge("merge_states", "v", "s"),
+}

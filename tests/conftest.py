@@ -1,0 +1,52 @@
+"""Runs a test that takes `device` or `target` on the CPU and on the GPU.
+
+A `device` is "cpu" or "cuda". A `target` is "cpu" or one of the attention kernels, so `-k warp`
+and `-k hopper` select a kernel. A test marked `gpu` has no CPU form.
+"""
+
+import os
+
+import pytest
+import torch
+
+IS_WORKER = "PYTEST_XDIST_WORKER" in os.environ
+if IS_WORKER:
+    torch.set_num_threads(1)
+
+
+def pytest_configure(config):
+    # Neighbouring tests each build a kernel, so xdist must not hand one worker a long run of them.
+    config.option.maxschedchunk = config.getoption("maxschedchunk", None) or 2
+
+
+def pytest_generate_tests(metafunc):
+    on_cpu = [] if metafunc.definition.get_closest_marker("gpu") else ["cpu"]
+    for argument, names in [("device", ["cuda"]), ("target", ["warp", "hopper"])]:
+        if argument in metafunc.fixturenames:
+            on_gpu = [pytest.param(name, marks=pytest.mark.gpu) for name in names]
+            metafunc.parametrize(argument, on_cpu + on_gpu)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_isolated(request):
+    torch.manual_seed(0)
+    yield
+    if not request.node.get_closest_marker("gpu"):
+        return
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError:
+        # A fault ruins the CUDA context and would fail every later test. xdist replaces a worker
+        # that dies, and names the test that it died in.
+        if IS_WORKER:
+            os._exit(1)
+        request.session.shouldstop = f"{request.node.nodeid} ruined the CUDA context"
+        raise
+    if request.node.get_closest_marker("exclusive"):
+        torch.cuda.empty_cache()

@@ -1,0 +1,66 @@
+"""Programmatic dependent launch: a kernel may start early, but touches nothing until its turn."""
+
+import pytest
+import torch
+from calls import CALLS
+from checking import assert_same_bits, bits
+from problems import DECODE, DEFAULT_PLANS, Attention, planned
+
+import flashinfer_lite
+
+triton = pytest.importorskip("triton")
+tl = triton.language
+
+pytestmark = pytest.mark.gpu
+
+DELAY_NS = 2_000_000  # Ample time for the host to launch the next kernel.
+
+
+@triton.jit(do_not_specialize=["size"])
+def copy_late(source, destination, size, delay_ns: tl.constexpr):
+    """Lets the next kernel start at once, and writes only after a delay."""
+    tl.extra.cuda.gdc_launch_dependents()
+    now = tl.extra.cuda.globaltimer()
+    deadline = now + delay_ns
+    while now < deadline:
+        now = tl.extra.cuda.globaltimer()
+    for start in range(0, size, 4096):
+        offsets = start + tl.arange(0, 4096)
+        tl.store(destination + offsets, tl.load(source + offsets, offsets < size), offsets < size)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_each_argument_may_be_written_late(name):
+    if torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("needs programmatic dependent launch")
+    original = CALLS[name]("cuda").copy()
+    expected = original.copy()()
+    for argument, source in original.tensors.items():
+        call = original.copy()
+        destination = call.tensors[argument]
+        bits(destination).zero_()
+        as_bytes = [x.view(-1).view(torch.uint8) for x in (source, destination)]
+        copy_late[(1,)](*as_bytes, source.nbytes, DELAY_NS)
+        assert_same_bits(f"{name} with {argument} written late", call(), expected)
+
+
+@pytest.mark.parametrize("queries", [DECODE, 150])
+@pytest.mark.parametrize("plan", DEFAULT_PLANS, ids=str)
+def test_a_chain_of_our_own_kernels(target, queries, plan):
+    """Each reads what the last one wrote, and the allocator hands the same scratch to each step."""
+    problem = Attention(target, queries, 3000)
+    weight = problem.k[0, 0]
+
+    def chain(enable_pdl):
+        x, residual = problem.q, problem.q.clone()
+        for _ in range(8):
+            x = problem.function(x, problem.k, problem.v, enable_pdl=enable_pdl)
+            x = problem.function(x, problem.k, problem.v, sm_scale=2.0, enable_pdl=enable_pdl)
+            flashinfer_lite.fused_add_rmsnorm(x, residual, weight, enable_pdl=enable_pdl)
+            x = flashinfer_lite.rmsnorm(x, weight, enable_pdl=enable_pdl)
+        return x, residual
+
+    with planned(kernel=target, **plan):
+        expected = chain(False)
+        torch.cuda._sleep(10**7)  # So that the launches queue up and run back to back.
+        assert_same_bits(f"{problem} {plan}", chain(True), expected)
