@@ -7,22 +7,29 @@
 
 namespace flashinfer_lite {
 
-FIL_HOST_DEVICE float fast_exp2(float x) {
+// One instruction each on the device, good to 2^-22.
 #ifdef __CUDA_ARCH__
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
+#define FIL_APPROXIMATE(name, instruction, exact)         \
+  FIL_HOST_DEVICE float name(float x) {                   \
+    asm(instruction ".approx.ftz.f32 %0, %0;" : "+f"(x)); \
+    return x;                                             \
+  }
 #else
-  return std::exp2(x);
+#define FIL_APPROXIMATE(name, instruction, exact) \
+  FIL_HOST_DEVICE float name(float x) { return exact; }
 #endif
-}
+FIL_APPROXIMATE(fast_exp2, "ex2", std::exp2(x))
+FIL_APPROXIMATE(fast_log2, "lg2", std::log2(x))
+FIL_APPROXIMATE(fast_reciprocal, "rcp", 1 / x)
+#undef FIL_APPROXIMATE
 
 // What to subtract from logits whose maximum is `max`. With no key yet, -inf - -inf would be NaN.
 FIL_HOST_DEVICE float logit_offset(float max) { return max == -kInfinity ? 0.0f : max; }
 
 // A row that saw no key gives zeros.
-FIL_HOST_DEVICE float normaliser(float sum) { return sum == 0 ? 0.0f : 1.0f / sum; }
+FIL_HOST_DEVICE float normaliser(float sum) { return sum == 0 ? 0.0f : fast_reciprocal(sum); }
 
-FIL_HOST_DEVICE float log_sum_exp(float max, float sum) { return max + log2f(sum); }
+FIL_HOST_DEVICE float log_sum_exp(float max, float sum) { return max + fast_log2(sum); }
 
 // With base-2 logits x: sum = sum of 2^(x - max), values = sum of 2^(x - max) * v. Max and sum stay
 // apart because one fp32 log-sum-exp loses the weights when logits are huge. The default is the

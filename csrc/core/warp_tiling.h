@@ -79,7 +79,7 @@ FIL_HOST_DEVICE constexpr WarpTiling warp_tiling(AttentionVariant variant) {
     // Rings of 96 KiB keep enough bytes in flight and leave half an H100's SM to the next kernel.
     constexpr int kRingBytes = 96 * 1024;
     const int tune = variant.compact >> 1;
-    if (tiling.slot_bytes() <= 2048 && tune != 2) tiling.tile_keys = 32;
+    if (tiling.slot_bytes() <= 2048 && !variant.rope && tune != 2) tiling.tile_keys = 32;
     tiling.teams = tune == 1 || tune == 3 ? 4 : 8;
     if (tune == 4) tiling.slots = 2;
     while (tiling.queries_offset() > kRingBytes) tiling.teams /= 2;

@@ -1,0 +1,83 @@
+// An fp32 tile in a warp's registers, laid out as tensor cores accumulate it, and the warp MMA.
+#pragma once
+
+#include "device/convert.cuh"
+
+namespace flashinfer_lite {
+
+// A grid of 8 x 8 blocks. In each, a lane holds two adjacent columns of one row, so the four lanes
+// of a quad hold the whole row.
+template <int kRowGroups, int kColumnGroups>
+struct Fragment {
+  float at[kRowGroups][kColumnGroups][2];
+
+  // visit(value, row group, column group, 0 or 1)
+  template <class Visit>
+  FIL_DEVICE void for_each(Visit visit) {
+    FIL_UNROLL
+    for (int c = 0; c < kColumnGroups; ++c) {
+      FIL_UNROLL
+      for (int r = 0; r < kRowGroups; ++r) {
+        visit(at[r][c][0], r, c, 0);
+        visit(at[r][c][1], r, c, 1);
+      }
+    }
+  }
+
+  FIL_DEVICE void scale_rows(const float (&factors)[kRowGroups]) {
+    for_each([&](float& value, int r, int, int) { value *= factors[r]; });
+  }
+
+  // For factors that are mostly all 1.
+  FIL_DEVICE void scale_rows_if_needed(const float (&factors)[kRowGroups]) {
+    bool is_needed = false;
+    for (float factor : factors) is_needed |= factor != 1;
+    if (__any_sync(kAllLanes, is_needed)) scale_rows(factors);
+  }
+
+  template <DType kType>
+  FIL_DEVICE uint32_t packed(int r, int c) const {
+    return pack<kType>(at[r][c][0], at[r][c][1]);
+  }
+};
+
+FIL_DEVICE int fragment_row() { return lane_id() / 4; }
+FIL_DEVICE int fragment_column() { return lane_id() % 4 * 2; }
+
+// Over aligned groups of `lanes` lanes, a power of two. Every lane gets the same bits.
+template <class Combine>
+FIL_DEVICE float reduce_lanes(float value, int lanes, Combine combine) {
+  FIL_UNROLL
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    if (distance >= lanes) break;
+    value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
+  }
+  return value;
+}
+
+FIL_DEVICE float max_over_lanes(float value, int lanes) {
+  return reduce_lanes(value, lanes, [](float a, float b) { return fmaxf(a, b); });
+}
+
+FIL_DEVICE float sum_over_lanes(float value, int lanes) {
+  return reduce_lanes(value, lanes, [](float a, float b) { return a + b; });
+}
+
+// [top; bottom] += A B. A is 16 x 16, as its blocks top left, bottom left, top right, bottom right.
+template <DType kType>
+FIL_DEVICE void mma(float (&top)[2], float (&bottom)[2], const Vector<uint32_t, 4>& a,
+                    const Vector<uint32_t, 2>& b) {
+#define FIL_MMA(type)                                                \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type         \
+      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"   \
+      : "+f"(top[0]), "+f"(top[1]), "+f"(bottom[0]), "+f"(bottom[1]) \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  if constexpr (kType == DType::kFloat16) {
+    FIL_MMA("f16");
+  } else {
+    FIL_MMA("bf16");
+  }
+#undef FIL_MMA
+}
+
+}  // namespace flashinfer_lite

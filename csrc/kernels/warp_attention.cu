@@ -1,0 +1,297 @@
+// Attention on warp MMAs, for sm80 and later: decode everywhere, and prefill where no kernel of the
+// GPU's own serves. core/warp_tiling.h describes a block.
+#include "device/cluster_merge.cuh"
+#include "kernels/export.cuh"
+#include "kernels/warp_kv_stream.cuh"
+#include "kernels/warp_products.cuh"
+
+namespace flashinfer_lite {
+namespace {
+
+constexpr VariantKey kKey = FLASHINFER_LITE_VARIANT;
+constexpr AttentionVariant kVariant = variant_of<AttentionVariant>(kKey);
+constexpr WarpTiling kTiling = warp_tiling(kVariant);
+
+using Products = WarpProducts<kKey>;
+using Stream = WarpKvStream<kKey>;
+using Rotator = Products::Rotator;
+
+constexpr DType kQ = kVariant.q;
+constexpr bool kRope = kVariant.rope, kRescalesQueries = kTiling.rescales_queries;
+constexpr int kQueryBytes = 2 * kVariant.qk_dim(), kValueDim = kVariant.v_dim();
+constexpr int kThreads = kTiling.threads(), kTeams = kTiling.teams, kTeamWarps = kTiling.team_warps;
+constexpr int kRows = kTiling.rows(), kRowGroups = kTiling.row_groups;
+constexpr int kQkColumns = kTiling.qk_columns, kValueColumns = kTiling.value_columns;
+constexpr int kTeamBytes = kTiling.team_bytes(), kStatePitch = kTiling.state_pitch();
+constexpr int kQueries = kTiling.queries_offset(), kRopeTable = kTiling.rope_offset();
+constexpr int kQueryScales = kTiling.query_scales_offset(), kInbox = kTiling.inbox_offset();
+constexpr int kRowVectors = kValueColumns / kMergeWidth;
+constexpr int kGranule = kTiling.key_granule();
+
+#if __CUDA_ARCH__ >= 900
+constexpr bool kHasPdl = true;
+#else
+constexpr bool kHasPdl = false;
+#endif
+constexpr bool kMayCluster = kHasPdl && kTeams > 1;
+using Cluster = ClusterMerge<kTiling.inbox_states()>;
+
+// Two blocks an SM, where that leaves enough registers for a lane's output and rotations.
+constexpr int kLaneState = kRowGroups * kValueColumns / 4 + (kRope ? kQkColumns / 4 : 0);
+constexpr int kBlocksPerSm = kThreads <= 128 || (kLaneState <= 64 && !kVariant.modifiers) ? 2 : 1;
+
+FIL_DEVICE void prefetch(const AttentionParams& params, const RowTile& tile, KeyRange keys) {
+  if (threadIdx.x < tile.rows) {
+    const QueryRow row = tile.query(params, threadIdx.x);
+    for (int byte = 0; byte < kQueryBytes; byte += kCacheLine) {
+      prefetch_l2(params.q.row(row.token, row.head) + byte);
+    }
+  }
+  keys.end = min_of(keys.end, keys.begin + params.schedule.prefetch_keys);
+  Stream::prefetch(params, tile.kv_head, keys);
+}
+
+// The addresses are worked out before the wait for the previous kernel, and the copies start after.
+class QueryRequest {
+  using Copy = TileCopy<kRows, 2 * kQkColumns, kQueryBytes, kRope, kThreads>;
+
+ public:
+  FIL_DEVICE QueryRequest(const AttentionParams& params, const RowTile& tile, uint32_t shared)
+      : shared_(pinned(shared + kQueries + Copy::first_offset(threadIdx.x))),
+        rows_left_(pinned(tile.rows - int(Copy::first_row(threadIdx.x)))) {
+    FIL_UNROLL
+    for (int pass = 0; pass < Copy::kPasses; ++pass) {
+      const QueryRow row =
+          tile.query(params, Copy::first_row(threadIdx.x) + pass * Copy::kPassRows);
+      sources_[pass] = pinned(params.q.row(row.token, row.head) + Copy::first_byte(threadIdx.x));
+    }
+  }
+
+  FIL_DEVICE void start() const {
+    FIL_UNROLL
+    for (int pass = 0; pass < Copy::kPasses; ++pass) {
+      Copy::start(threadIdx.x, pass, shared_, sources_[pass], pass * Copy::kPassRows < rows_left_);
+    }
+    commit_copies();
+  }
+
+ private:
+  uint32_t shared_;
+  int rows_left_;
+  const char* sources_[Copy::kPasses];
+};
+
+// In place: rotates each row by its distance from the tile's first token, which is the origin of
+// the keys' positions too, and moves it to fp16 with a power of two that fits it there.
+FIL_DEVICE void prepare_queries(const AttentionParams& params, const RowTile& tile,
+                                uint32_t shared) {
+  constexpr int kRowLanes = 16, kWords = kQkColumns / 4;  // Words of two columns in half a row.
+  constexpr int kLaneWords = ceil_div(kWords, kRowLanes);
+  const auto& table = shared_at<Rotator::Table>(shared + kRopeTable);
+  for (int row = threadIdx.x / kRowLanes; row < kRows; row += kThreads / kRowLanes) {
+    const int position = tile.query(params, row).token - tile.query(params, 0).token;
+    const auto word = [&](int n, int half) -> uint32_t& {
+      const int byte = 4 * (n * kRowLanes + threadIdx.x % kRowLanes) + half * kQkColumns;
+      return shared_at<uint32_t>(shared + kQueries + Products::QueryTile::offset(row, byte));
+    };
+    Rotation points[kLaneWords][2];
+    float largest = 0;
+    FIL_UNROLL
+    for (int n = 0; n < kLaneWords; ++n) {
+      const int pair = 2 * (n * kRowLanes + threadIdx.x % kRowLanes);
+      if (pair >= 2 * kWords) break;
+      const float2 low = unpack<kQ>(word(n, 0)), high = unpack<kQ>(word(n, 1));
+      points[n][0] = {low.x, high.x};
+      points[n][1] = {low.y, high.y};
+      FIL_UNROLL
+      for (int i = 0; i < 2; ++i) {
+        if constexpr (kRope)
+          points[n][i] = points[n][i] * rotation_at(table.frequency[pair + i], position);
+        largest = fmaxf(largest, fmaxf(fabsf(points[n][i].cos), fabsf(points[n][i].sin)));
+      }
+    }
+    float factor = 1;
+    if constexpr (kRescalesQueries) {
+      // The largest element lands in [2^14, 2^15).
+      const int exponent = clamp_to(ilogbf(max_over_lanes(largest, kRowLanes)), -100, 127) - 14;
+      factor = __int_as_float(127 - exponent << 23);
+      shared_at<float>(shared + kQueryScales + 4 * row) = __int_as_float(127 + exponent << 23);
+    }
+    FIL_UNROLL
+    for (int n = 0; n < kLaneWords; ++n) {
+      if (n * kRowLanes + threadIdx.x % kRowLanes >= kWords) break;
+      const auto& [first, second] = points[n];
+      word(n, 0) = pack<Products::kMma>(first.cos * factor, second.cos * factor);
+      word(n, 1) = pack<Products::kMma>(first.sin * factor, second.sin * factor);
+    }
+  }
+}
+
+FIL_DEVICE RowWriter<kValueDim> writer_for(const AttentionParams& params, const RowTile& tile,
+                                           int row) {
+  return {params, output_row(params, tile.query(params, row)), tile.split,
+          params.schedule.merge == SplitMerge::kKernel};
+}
+
+// Each team has left its state in its ring. Merges them, then the cluster's blocks if there is one.
+FIL_DEVICE void merge_teams(const AttentionParams& params, const RowTile& tile, uint32_t shared,
+                            const Cluster& cluster, bool in_cluster) {
+  constexpr int kPasses = ceil_div(kTiling.inbox_states(), kThreads);
+  const auto column_of = [](unsigned vector) {
+    return (kValueDim > kValueColumns ? blockIdx.y * kValueColumns : 0) +
+           vector % kRowVectors * kMergeWidth;
+  };
+  __syncthreads();
+  FIL_UNROLL
+  for (int pass = 0; pass < kPasses; ++pass) {
+    const unsigned vector = threadIdx.x + pass * kThreads;
+    if (vector >= tile.rows * kRowVectors) break;
+    const auto writer = writer_for(params, tile, vector / kRowVectors);
+    const MergeState state = merge_parts<kTeams>(0, 1, kTeams, [&](int team) {
+      const uint32_t row = shared + team * kTeamBytes + vector / kRowVectors * kStatePitch;
+      return state_from(shared_at<float2>(row + 4 * kValueColumns),
+                        shared_at<float4>(row + vector % kRowVectors * sizeof(float4)));
+    });
+    in_cluster ? cluster.send(vector, state) : writer.write(column_of(vector), state);
+  }
+  if (!in_cluster) return;
+  FIL_UNROLL
+  for (int pass = 0; pass < kPasses; ++pass) {
+    const unsigned slot = threadIdx.x + pass * kThreads;
+    if (!__any_sync(kAllLanes, cluster.is_used(slot))) break;
+    const unsigned vector = cluster.vector_of(slot);
+    const RowWriter<kValueDim> writer(
+        params, pinned(output_row(params, tile.query(params, vector / kRowVectors))), 0, false);
+    const MergeState state = cluster.receive(slot);
+    if (cluster.writes(slot)) writer.write(column_of(vector), state);
+  }
+}
+
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
+    warp_attention(const __grid_constant__ AttentionParams params) {
+  extern __shared__ __align__(128) char shared_memory[];
+  const uint32_t shared = uniform(shared_address(shared_memory));
+  const int warp = uniform(threadIdx.x / kWarpSize);
+  const int team = kTeams > 1 ? warp : 0;
+  const int warp_row = kTeamWarps > 1 ? warp * kRowGroups * kGroupSize : 0;
+  const auto row_in_tile = [&](int r) { return warp_row + r * kGroupSize + fragment_row(); };
+
+  // All that needs no data is done while the previous kernel still runs.
+  const RowTile tile = row_tile(params, blockIdx.x);
+  LogitRules<kRowGroups, kVariant.modifiers> rules;
+  Stream stream(params, shared + team * kTeamBytes);
+  const auto aim = [&](Request request) {
+    rules.request = request;
+    rules.keys = tile_keys(params, request, tile, kGranule);
+    stream.aim(tile.kv_head, rules.keys.any, team);
+  };
+  aim(guess_request(params));
+  if (kHasPdl && params.schedule.prefetch_keys > 0) prefetch(params, tile, rules.keys.any);
+
+  const bool in_cluster = kMayCluster && params.schedule.merge == SplitMerge::kCluster;
+  const Cluster cluster(shared + kInbox, params.schedule.splits.value(), tile.split,
+                        tile.rows * kRowVectors);
+  if (in_cluster) cluster.open_inbox();
+  const QueryRequest queries(params, tile, shared);
+  const Products products(shared + kQueries + warp_row * Products::QueryTile::kPanelBytes);
+  int heads[kRowGroups];
+  FIL_UNROLL
+  for (int r = 0; r < kRowGroups; ++r) {
+    const QueryRow row = tile.query(params, row_in_tile(r));
+    rules.set_row(params, r, {pinned(row.token), heads[r] = pinned(row.head)});
+  }
+  Rotator rotator;
+  auto& rope_table = shared_at<Rotator::Table>(shared + kRopeTable);
+  const auto seed_rotator = [&](int index) {
+    const int origin = rules.request.position(tile.query(params, 0).token);
+    rotator.seed(rope_table, stream.columns(index).first + fragment_row() - origin);
+  };
+  if constexpr (kRope) {
+    rope_table.fill(params.rope, Stream::kGroupStride, kThreads);
+    __syncthreads();
+    seed_rotator(0);
+  }
+
+  OnlineSoftmax<kRowGroups> softmax;
+  float value_scale;
+  const auto load_scales = [&] {
+    FIL_UNROLL
+    for (int r = 0; r < kRowGroups; ++r) {
+      rules.load_row(params, tile.kv_head, r, heads[r], tile.split == 0 && team == 0, softmax);
+      if constexpr (kRope) rules.scale[r] *= 1 / Rotator::kKeyScale;
+    }
+    // Many rows have no register to spare for this one, and no need to hide its load.
+    if constexpr (kTeams > 1) value_scale = params.value_scale.at(0, tile.kv_head);
+  };
+  load_scales();
+  if (in_cluster) cluster.wait_for_inboxes();
+
+  // What was read from the device so far may have been stale, but is in L2 now.
+  wait_for_previous_kernel();
+  queries.start();
+  if (params.kv_len) {
+    if (const Request request = load_request(params); request.kv_len != rules.request.kv_len) {
+      aim(request);
+      if constexpr (kRope) seed_rotator(0);
+    }
+  }
+  stream.start();
+  const int trigger_tile = max_of(stream.tiles() - params.schedule.tune[1] - 1, 0);
+  if (trigger_tile == 0) let_next_kernel_start();
+  if (params.sinks || params.logit_scale.device_count || params.value_scale.device_count)
+    load_scales();
+  stream.wait_for_earlier_copies();
+  __syncthreads();
+  if (kRescalesQueries || (kRope && params.q_len > 1)) {
+    prepare_queries(params, tile, shared);
+    __syncthreads();
+  }
+  if constexpr (kRescalesQueries) {
+    FIL_UNROLL
+    for (int r = 0; r < kRowGroups; ++r) {
+      rules.scale[r] *= shared_at<float>(shared + kQueryScales + 4 * row_in_tile(r));
+    }
+  }
+
+  Products::Output output = {};
+  for (int index = 0; index < stream.tiles(); ++index) {
+    if (index == trigger_tile) let_next_kernel_start();
+    if (kRope && index > 0 && index % Rotator::kTilesPerSeed == 0) seed_rotator(index);
+    Products::Scores scores = products.scores(stream.keys(), rotator, rope_table);
+    rules.apply(params, scores, stream.columns(index), stream.last_key(index), softmax);
+    output.scale_rows_if_needed(softmax.rescale);
+    products.accumulate_values(output, scores, stream.values());
+  }
+  softmax.gather_sums();
+  if constexpr (kTeams == 1) value_scale = params.value_scale.at(0, tile.kv_head);
+  if (value_scale != 1) output.for_each([&](float& value, int, int, int) { value *= value_scale; });
+
+  if constexpr (kTeams > 1) stream.finish();
+  FIL_UNROLL
+  for (int r = 0; r < kRowGroups; ++r) {
+    if (row_in_tile(r) >= tile.rows) break;
+    if constexpr (kTeams > 1) {
+      const uint32_t state = shared + team * kTeamBytes + row_in_tile(r) * kStatePitch;
+      if (fragment_column() == 0) {
+        shared_at<float2>(state + 4 * kValueColumns) = {softmax.max[r], softmax.sum[r]};
+      }
+      Products::for_each_run(output, r, [&](int column, auto values) {
+        shared_at<decltype(values)>(state + 4 * column) = values;
+      });
+    } else {
+      const auto writer = writer_for(params, tile, row_in_tile(r));
+      const float factor = writer.write_stats(softmax.max[r], softmax.sum[r],
+                                              fragment_column() == 0 && blockIdx.y == 0);
+      Products::for_each_run(output, r, [&](int column, auto values) {
+        writer.write_values(blockIdx.y * kValueColumns + column, values, factor);
+      });
+    }
+  }
+  if constexpr (kTeams > 1) merge_teams(params, tile, shared, cluster, in_cluster);
+}
+
+}  // namespace
+}  // namespace flashinfer_lite
+
+FIL_EXPORT_KERNELS(flashinfer_lite::warp_attention,
+                   flashinfer_lite::merge_splits<flashinfer_lite::kValueDim>)

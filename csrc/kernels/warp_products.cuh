@@ -1,0 +1,181 @@
+// The two matrix products of attention on warp MMAs, from tiles in shared memory.
+#pragma once
+
+#include "device/fragment.cuh"
+#include "device/rope.cuh"
+#include "device/shared_tile.cuh"
+
+namespace flashinfer_lite {
+
+// An MMA has 16 rows. A warp with only 8 puts the spare ones to work on other columns: on the
+// second half of the head dim in Q K^T, and on every second column group in P V.
+//
+// fp8 tiles are read as if they were 16-bit and widened in registers, which leaves a lane with four
+// adjacent columns of each 16. Q is read in that order too, and the output comes out in it.
+template <VariantKey kKey>
+struct WarpProducts {
+  static constexpr AttentionVariant kVariant = variant_of<AttentionVariant>(kKey);
+  static constexpr WarpTiling kTiling = warp_tiling(kVariant);
+  static constexpr DType kKv = kVariant.kv;
+  static constexpr bool kFp8 = is_fp8(kKv), kRope = kVariant.rope;
+  static constexpr DType kMma = kFp8 ? DType::kFloat16 : kKv;
+  static constexpr int kRowGroups = kTiling.row_groups;
+  static constexpr int kKeyGroups = kTiling.tile_keys / kGroupSize;
+  static constexpr int kValueGroups = kTiling.value_columns / kGroupSize;
+  static constexpr int kHalfSteps = kTiling.qk_columns / 32;  // A step is 16 columns.
+  static constexpr int kStepBytes = 16 * kTiling.kv_bytes;
+
+  using QueryTile = SharedTile<kTiling.rows(), 2 * kTiling.qk_columns>;
+  using KeyTile = SharedTile<kTiling.tile_keys, kTiling.kv_bytes * kTiling.qk_columns>;
+  using ValueTile = SharedTile<kTiling.tile_keys, kTiling.kv_bytes * kTiling.value_columns>;
+  using Scores = Fragment<kRowGroups, kKeyGroups>;
+  using Output = Fragment<kRowGroups, kValueGroups>;
+  using Rotator = KeyRotator<kMma, kTiling.qk_columns / 2, kFp8>;
+  using Operand = Vector<uint32_t, 2>;
+
+  // `queries` points at the warp's first row.
+  FIL_DEVICE explicit WarpProducts(uint32_t queries) {
+    const unsigned lane = lane_id();
+    queries_ = pinned(queries + (kFp8             ? QueryTile::offset(lane / 4, lane % 4 * 8)
+                                 : kRowGroups > 1 ? QueryTile::offset(lane % 16, lane / 16 * 16)
+                                                  : QueryTile::offset(lane % 8, lane / 16 * 16)));
+    key_offset_ = pinned(kFp8 ? KeyTile::offset(lane % 16, 0)
+                              : KeyTile::offset(lane % 8 + lane / 16 * 8, lane / 8 % 2 * 16));
+    value_offset_ = pinned(ValueTile::offset(lane % 16, kFp8 ? 0 : lane / 16 * 16));
+  }
+
+  FIL_DEVICE Scores scores(uint32_t keys, Rotator& rotator,
+                           const typename Rotator::Table& table) const {
+    keys += key_offset_;
+    Scores sum = {};
+    float low_only[kKeyGroups][2] = {}, high_only[kKeyGroups][2] = {}, high_sum[kKeyGroups][2] = {};
+    FIL_UNROLL
+    for (int step = 0; step < kHalfSteps; ++step) {
+      Operand low[kKeyGroups], high[kKeyGroups];
+      load_keys(keys, step, low);
+      load_keys(keys, step + kHalfSteps, high);
+      if constexpr (kRope) rotator.rotate(table, step, low, high);
+      if constexpr (kRowGroups == 1) {
+        const auto both_halves = load_queries(0, step);
+        FIL_UNROLL
+        for (int g = 0; g < kKeyGroups; ++g) {
+          mma<kMma>(sum.at[0][g], low_only[g], both_halves, low[g]);
+          mma<kMma>(high_only[g], high_sum[g], both_halves, high[g]);
+        }
+      } else {
+        accumulate_scores(sum, step, low);
+        accumulate_scores(sum, step + kHalfSteps, high);
+      }
+    }
+    if constexpr (kRowGroups == 1) {
+      sum.for_each([&](float& score, int, int g, int i) { score += high_sum[g][i]; });
+    }
+    return sum;
+  }
+
+  FIL_DEVICE void accumulate_values(Output& output, const Scores& weights, uint32_t values) const {
+    values += value_offset_;
+    FIL_UNROLL
+    for (int g = 0; g < kKeyGroups; g += 2) {
+      uint32_t p[kRowGroups][2];
+      FIL_UNROLL
+      for (int r = 0; r < kRowGroups; ++r) {
+        p[r][0] = weights.template packed<kMma>(r, g);
+        p[r][1] = weights.template packed<kMma>(r, g + 1);
+      }
+      FIL_UNROLL
+      for (int c = 0; c < kValueGroups; c += 2) {
+        Operand v[2];
+        load_values(values + g * ValueTile::kGroupBytes, c / 2, v);
+        if constexpr (kRowGroups == 1) {
+          // {a, 0, b, 0} and {0, a, 0, b}. Weights have no sign bit; spelt like this, no register
+          // stands in both operands, where ptxas would copy it again for every MMA.
+          constexpr uint32_t kSign = 1u << 31;
+          const uint32_t a = p[0][0], b = p[0][1];
+          mma<kMma>(output.at[0][c], output.at[0][c + 1], {a, a >> 31, b, b >> 31}, v[0]);
+          mma<kMma>(output.at[0][c], output.at[0][c + 1],
+                    {a & kSign, a & ~kSign, b & kSign, b & ~kSign}, v[1]);
+        } else {
+          FIL_UNROLL
+          for (int n = 0; n < kRowGroups; ++n) {
+            const int r = n / 2 * 2, i = n % 2;
+            mma<kMma>(output.at[r][c + i], output.at[r + 1][c + i],
+                      {p[r][0], p[r + 1][0], p[r][1], p[r + 1][1]}, v[i]);
+          }
+        }
+      }
+    }
+  }
+
+  // visit(first column, adjacent values) over what this lane holds of row group r.
+  template <class Visit>
+  static FIL_DEVICE void for_each_run(const Output& output, int r, Visit visit) {
+    FIL_UNROLL
+    for (int c = 0; c < kValueGroups; c += 2) {
+      const auto &a = output.at[r][c], &b = output.at[r][c + 1];
+      if constexpr (kFp8) {
+        visit(8 * c + 2 * fragment_column(), Vector<float, 4>{a[0], b[0], a[1], b[1]});
+      } else {
+        visit(8 * c + fragment_column(), Vector<float, 2>{a[0], a[1]});
+        visit(8 * c + 8 + fragment_column(), Vector<float, 2>{b[0], b[1]});
+      }
+    }
+  }
+
+ private:
+  FIL_DEVICE void accumulate_scores(Scores& sum, int step,
+                                    const Operand (&keys)[kKeyGroups]) const {
+    FIL_UNROLL
+    for (int r = 0; r + 1 < kRowGroups; r += 2) {
+      const auto rows = load_queries(r, step);
+      FIL_UNROLL
+      for (int g = 0; g < kKeyGroups; ++g) mma<kMma>(sum.at[r][g], sum.at[r + 1][g], rows, keys[g]);
+    }
+  }
+
+  // An A operand. Its bottom is the next row group or, if there is none, the other half's step.
+  FIL_DEVICE Vector<uint32_t, 4> load_queries(int r, int step) const {
+    const uint32_t top = QueryTile::shift(queries_, 32 * step) + r * QueryTile::kGroupBytes;
+    const uint32_t bottom = kRowGroups > 1 ? top + QueryTile::kGroupBytes
+                                           : QueryTile::shift(queries_, 32 * (step + kHalfSteps));
+    if constexpr (kFp8) {
+      const auto a = shared_at<Operand>(top), b = shared_at<Operand>(bottom);
+      return {a[0], b[0], a[1], b[1]};
+    } else {
+      return load_matrices<4, false>(kRowGroups == 1 && lane_id() & 8 ? bottom : top);
+    }
+  }
+
+  static FIL_DEVICE void load_keys(uint32_t keys, int step, Operand (&operands)[kKeyGroups]) {
+    FIL_UNROLL
+    for (int g = 0; g < kKeyGroups; g += 2) {
+      const auto m = load_matrices<kFp8 ? 2 : 4, false>(KeyTile::shift(keys, step * kStepBytes) +
+                                                        g * KeyTile::kGroupBytes);
+      if constexpr (kFp8) {
+        operands[g] = widen_fp8<kKv, false>(m[0]);
+        operands[g + 1] = widen_fp8<kKv, false>(m[1]);
+      } else {
+        operands[g] = {m[0], m[1]};
+        operands[g + 1] = {m[2], m[3]};
+      }
+    }
+  }
+
+  // 16 keys by 16 columns: the left and right eight or, from fp8, the even and odd eight.
+  static FIL_DEVICE void load_values(uint32_t values, int step, Operand (&operands)[2]) {
+    const auto m = load_matrices<kFp8 ? 2 : 4, true>(ValueTile::shift(values, step * kStepBytes));
+    if constexpr (kFp8) {
+      const Operand early = widen_fp8<kKv, true>(m[0]), late = widen_fp8<kKv, true>(m[1]);
+      operands[0] = {early[0], late[0]};
+      operands[1] = {early[1], late[1]};
+    } else {
+      operands[0] = {m[0], m[1]};
+      operands[1] = {m[2], m[3]};
+    }
+  }
+
+  // What this lane reads first: an address, and two offsets within a tile.
+  uint32_t queries_, key_offset_, value_offset_;
+};
+
+}  // namespace flashinfer_lite
