@@ -5,6 +5,7 @@ import statistics
 import timeit
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,7 +20,7 @@ DTYPE = torch.bfloat16
 class _Case:
     name: str
     size: str
-    operator: Callable[..., Tensor]
+    operator: Callable[..., Any]
     exact: Callable[..., Tensor]
     inputs: tuple[Tensor, ...]
 

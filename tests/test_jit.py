@@ -218,9 +218,9 @@ def test_entry_that_lost_its_library_is_rebuilt(project):
 
 def test_unactivated_environment_then_moved_read_only_cache_without_compiler(project, tmp_path):
     both = PRINT_VALUE + "print(jit.binding().planned)"
-    tools = tmp_path / "tools"  # What nvcc, the compiler and cpp_extension call, and no ninja.
+    tools = tmp_path / "tools"  # What the compilers call, and no ninja.
     tools.mkdir()
-    for name in ("as", "ld", "which", "c++"):
+    for name in ("as", "ld", "c++"):
         (tools / name).symlink_to(shutil.which(name))
     cuda_home = str(toolchain.cuda_toolkit().nvcc.parent.parent)
     first = project.start(both, PATH=str(tools), CUDA_HOME=cuda_home, VIRTUAL_ENV="", CXX="")

@@ -80,6 +80,14 @@ def test_missing_or_old_cxx_says_what_to_install(tmp_path, monkeypatch):
         toolchain.cxx()
 
 
+def test_cxx_too_new_for_nvcc_says_what_to_install(tmp_path, monkeypatch):
+    future = f'exec "{toolchain.cxx()}" -U__GNUC__ -D__GNUC__=99 "$@"'
+    monkeypatch.setenv("CXX", str(write_script(tmp_path / "g++", future)))
+    monkeypatch.setenv(cache.DIR_VARIABLE, str(tmp_path / "cache"))
+    with pytest.raises(jit.BuildError, match=r"unsupported GNU version.*\nInstall a g\+\+"):
+        cache.library(recipes.kernel({"toy.cu": b""}, "toy", "toy.cu", 0, "80"))
+
+
 def test_missing_python_headers_say_what_to_install(tmp_path, monkeypatch):
     monkeypatch.setattr(sysconfig, "get_path", lambda *args, **kwargs: str(tmp_path))
     with pytest.raises(jit.BuildError, match=r"Python\.h.*apt install python3\.\d+-dev"):

@@ -21,6 +21,13 @@ from . import toolchain
 from .errors import BuildError
 from .recipes import BINDING_MODULE, Recipe
 
+# Steps of load() that toolchain.py and compile_library take over.
+_SKIPPED_STEPS = (
+    "verify_ninja_availability",
+    "get_compiler_abi_compatibility_and_version",
+    "_run_ninja_build",
+    "_import_module_from_library",
+)
 _import_lock = threading.Lock()
 
 
@@ -42,6 +49,8 @@ def compile_library(recipe: Recipe, log: Path) -> bytes:
             )
         if ninja.returncode != 0:
             error = _first_error(log.read_text(errors="replace"))
+            if re.search(r"unsupported (GNU|clang) version", error):
+                error += "\nInstall a g++ that this nvcc supports, and set CXX to its path."
             raise BuildError(f"Building {recipe.name} failed:\n  {error}\nThe full log is {log}")
         return output.read_bytes()
 
@@ -101,7 +110,7 @@ def _write_sources(recipe: Recipe, folder: Path) -> list[str]:
     # load() names objects by base name, so plan/norm.cpp and bindings/norm.cpp would collide.
     stubs = {unit: folder / unit.replace("/", "-") for unit in recipe.units}
     for unit, stub in stubs.items():
-        stub.write_text(f'#include <{unit}>\n')
+        stub.write_text(f"#include <{unit}>\n")
     return [str(stub) for stub in stubs.values()]
 
 
@@ -121,7 +130,7 @@ def _private_cpp_extension() -> Any:
         module: Any = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
     module.COMMON_NVCC_FLAGS = []  # They switch off the operators of half and bfloat16.
-    for step in ("verify_ninja_availability", "_run_ninja_build", "_import_module_from_library"):
+    for step in _SKIPPED_STEPS:
         setattr(module, step, lambda *args, **kwargs: None)
     return module
 

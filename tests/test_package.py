@@ -1,0 +1,71 @@
+"""What an install holds, and what importing it does."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+import zipfile
+from pathlib import Path
+
+from flashinfer_lite import jit
+from flashinfer_lite.jit import cache, recipes
+
+ROOT = Path(__file__).resolve().parent.parent
+NORMALISE = "print(flashinfer_lite.rmsnorm(torch.full((1, 2), 3.0), torch.ones(2), 0.0).tolist())"
+
+
+def run_python(code, cwd=ROOT, **environment):
+    command = [sys.executable, "-c", code]
+    result = subprocess.run(
+        command, cwd=cwd, env={**os.environ, **environment}, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout.splitlines()
+
+
+def test_import_compiles_nothing_and_leaves_cuda_alone(tmp_path):
+    code = """
+import sys, torch
+def forbid(event, arguments):
+    assert event != "subprocess.Popen", arguments
+sys.addaudithook(forbid)
+torch.cuda.is_available = torch.cuda._lazy_init = None
+import flashinfer_lite, flashinfer_lite.testing
+hasattr(flashinfer_lite._native, "as_pickle_or_inspect_might_ask")
+print(torch.cuda.is_initialized(), "torch.utils.cpp_extension" in sys.modules)
+"""
+    assert run_python(code, **{cache.DIR_VARIABLE: str(tmp_path)}) == ["False False"]
+    assert not list(tmp_path.iterdir())
+
+
+def test_wheel_made_from_the_sdist_ships_the_sources_and_runs(tmp_path):
+    checkout, site = tmp_path / "checkout", tmp_path / "my site"
+    shutil.copytree(ROOT, checkout, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
+    backend = f"from setuptools import build_meta; print(build_meta.build_%s({str(tmp_path)!r}))"
+    sdist = tmp_path / run_python(backend % "sdist", checkout, CXX="absent")[-1]
+    with tarfile.open(sdist) as archive:
+        archive.extractall(tmp_path, filter="data")
+    unpacked = tmp_path / sdist.name.removesuffix(".tar.gz")
+    wheel = tmp_path / run_python(backend % "wheel", unpacked, CXX="absent")[-1]
+    assert wheel.name.endswith("-py3-none-any.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(site)
+
+    package = site / "flashinfer_lite"
+    assert recipes.read_sources(package / "csrc") == recipes.read_sources(checkout / "csrc")
+    modules = (path.relative_to(checkout) for path in checkout.glob("flashinfer_lite/**/*.py"))
+    assert {path.relative_to(site) for path in site.rglob("*.py")} == set(modules)
+
+    jit.binding()  # The installed copy has the same key, so it needs no compiler.
+    code = "import torch, flashinfer_lite\nprint(flashinfer_lite.jit.recipes.source_dir())\n"
+    output = run_python(code + NORMALISE, site, CXX="absent")
+    assert output == [str(package / "csrc"), "[[1.0, 1.0]]"]
+
+
+def test_binding_for_a_torch_without_cuda():
+    code = "import torch, flashinfer_lite\ntorch.version.cuda = None\n"
+    code += f"{NORMALISE}\nprint(flashinfer_lite.jit.binding().__file__)"
+    result, library = run_python(code)
+    assert result == "[[1.0, 1.0]]"
+    assert b"libcudart" not in Path(library).read_bytes()
