@@ -1,0 +1,15 @@
+# The tests get a planner of their own, in which an integer overflow is fatal.
+set(sanitize -fsanitize=undefined -fno-sanitize-recover=all)
+add_library(checked_plan STATIC ${plan_sources})
+target_include_directories(checked_plan PUBLIC ${csrc})
+target_compile_definitions(checked_plan PUBLIC _GLIBCXX_ASSERTIONS)
+target_compile_options(checked_plan PUBLIC -O1 ${sanitize})
+target_link_options(checked_plan PUBLIC ${sanitize})
+
+file(GLOB test_sources CONFIGURE_DEPENDS test_*.cpp)
+foreach(source ${test_sources})
+  cmake_path(GET source STEM name)
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE checked_plan)
+  add_test(NAME ${name} COMMAND ${name})
+endforeach()

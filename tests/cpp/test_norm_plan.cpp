@@ -1,0 +1,105 @@
+// What every norm and merge plan must satisfy, however the planner is tuned.
+#include <algorithm>
+
+#include "check.h"
+#include "plan/merge.h"
+#include "plan/norm.h"
+
+using namespace flashinfer_lite;
+
+constexpr uintptr_t kFarApart = uintptr_t{1} << 56;
+
+DType any_float() { return one_of({DType::kFloat16, DType::kBFloat16, DType::kFloat32}); }
+
+NormParams check_norm_plan(const FakeTensor& input, const FakeTensor& out) {
+  const DType type = any_float(), weight_type = one_of({type, DType::kFloat32});
+  const DType out_type = one_of({type, DType::kE4M3, DType::kE5M2});
+  const int width = int(input.sizes.back()), offset = one_of({0, 0, between(1, 8)});
+  const FakeTensor weight({width});
+  const Gpu gpu = any_gpu();
+  NormArguments in{.form = one_of({NormForm::kRms, NormForm::kFusedAdd, NormForm::kLayer}),
+                   .quantises = is_fp8(out_type),
+                   .input = input.view("input", type, kFarApart + offset * bytes_of(type)),
+                   .weight = weight.view("weight", weight_type, 2 * kFarApart),
+                   .out = out.view("out", out_type, 3 * kFarApart)};
+  if (in.form == NormForm::kFusedAdd) in.residual = out.view("residual", type, 4 * kFarApart);
+  if (in.form == NormForm::kLayer) in.bias = weight.view("bias", weight_type, 5 * kFarApart);
+  const int64_t rows = in.input.elements() / width;
+  CASE(rows, width, offset, int(type), int(weight_type), int(out_type), gpu.sm_count);
+  check_norm(in);
+  const int untuned[8] = {};
+  const auto [params, launch] = plan_norm(in, gpu, untuned);
+
+  check_launch(launch, gpu);
+  CHECK(std::ranges::count(norm_variants(type, weight_type, out_type), launch.variant) == 1);
+  CHECK(params.rows == rows && int64_t{launch.grid[0]} * launch.block[1] >= rows);
+  const int vector = kVectorBytes / bytes_of(type);
+  if (launch.kernel != kScalarLoop) {
+    CHECK(width % vector == 0 && offset % vector == 0 && input.strides.back() == 1);
+    for (int axis = 0; axis + 1 < in.input.rank(); ++axis) {
+      CHECK(in.input.stride(axis) % vector == 0 && in.out.stride(axis) % vector == 0);
+    }
+  }
+  if (launch.kernel != kScalarLoop && launch.kernel != kVectorLoop) {
+    const int each = launch.kernel == kOneVector ? 1 : launch.kernel == kTwoVectors ? 2 : 4;
+    CHECK(launch.block[0] * each * vector >= width);
+    CHECK(launch.block[0] * launch.block[1] <= most_norm_threads(each));
+  }
+  return params;
+}
+
+// A slice of a larger tensor, whose axes may also be out of order.
+FakeTensor any_layout(const std::vector<int64_t>& sizes) {
+  FakeTensor tensor(sizes);
+  std::vector<size_t> inner_first;
+  for (size_t axis = sizes.size(); axis-- > 0;) inner_first.push_back(axis);
+  if (between(0, 3) == 0) std::ranges::shuffle(inner_first, generator);
+  int64_t stride = 1;
+  for (size_t axis : inner_first) {
+    tensor.strides[axis] = stride;
+    stride *= sizes[axis] + one_of({0, 0, 1, 8});
+  }
+  return tensor;
+}
+
+void check_addresses(const NormParams& params, const NormRows& rows, const FakeTensor& tensor) {
+  const std::vector<int64_t> expected = tensor.offsets();
+  for (size_t i = 0; i < expected.size(); ++i) {
+    const int row = int(i) / params.width, column = int(i) % params.width;
+    CHECK(params.row_offset(rows, row) + column * rows.column_stride == expected[i]);
+  }
+}
+
+void check_merge_plan(int tokens, int parts, int heads, int width) {
+  CASE(tokens, parts, heads, width);
+  const DType type = any_float();
+  const FakeTensor v({tokens, parts, heads, width}), s({tokens, parts, heads});
+  const FakeTensor out({tokens, heads, width}), lse({tokens, heads});
+  const MergeArguments in{
+      .first = {v.view("v", type, kFarApart), s.view("s", DType::kFloat32, 2 * kFarApart)}};
+  check_merge(in);
+  const auto [params, launch] = plan_merge(
+      in, {out.view("out", type, 3 * kFarApart), lse.view("lse", DType::kFloat32, 4 * kFarApart)});
+  check_launch(launch, any_gpu());
+  CHECK(launch.variant == merge_variant(type));
+  CHECK(params.rows == tokens * heads && launch.grid[0] * launch.block[1] >= params.rows);
+}
+
+int main() {
+  for (int width = 1; width <= 40000; ++width) {
+    for (int rows : {1, any_magnitude(31)}) {
+      const FakeTensor dense({rows, width});
+      check_norm_plan(dense, dense);
+    }
+  }
+  for (int trial = 0; trial < 30000; ++trial) {
+    std::vector<int64_t> sizes(between(0, kMaxRowAxes));
+    std::ranges::generate(sizes, [] { return between(1, 4); });
+    sizes.push_back(one_of({1, 3, 8, 16}));
+    const FakeTensor input = any_layout(sizes), out = any_layout(sizes);
+    const NormParams params = check_norm_plan(input, out);
+    check_addresses(params, params.input, input);
+    check_addresses(params, params.out, out);
+    check_merge_plan(any_magnitude(16), any_magnitude(6), any_magnitude(7), any_magnitude(9));
+  }
+}
