@@ -46,8 +46,8 @@ class SimulatedGpu:
                 gpu._capturing = None
 
             def replay(self):
-                for addresses in self.reads:
-                    gpu._run(addresses)
+                for read in self.reads:
+                    gpu._run(*read)
 
             def pool(self):
                 return None
@@ -73,6 +73,7 @@ class SimulatedGpu:
             "synchronize": lambda: None,
             "_sleep": self.holds.append,
             "get_device_properties": lambda device: properties,
+            "memory_reserved": lambda: 0,
             "mem_get_info": lambda: (properties.total_memory, properties.total_memory),
         }
         for name, replacement in replacements.items():
@@ -81,19 +82,19 @@ class SimulatedGpu:
         monkeypatch.setattr(timers.L2Flush, "__call__", lambda flush: self.read(flush._data))
         monkeypatch.setattr(bench, "_device_of", lambda inputs, fn: torch.device("cpu"))
 
-    def read(self, tensor):
+    def read(self, tensor, slowness=1):
         start = tensor.data_ptr()
         addresses = range(start, start + tensor.nbytes, LINE_BYTES)
         if self._capturing is None:
-            self._run(addresses)
+            self._run(addresses, slowness)
         else:
-            self._capturing.append(addresses)
+            self._capturing.append((addresses, slowness))
 
-    def _run(self, addresses):
-        self.now += LAUNCH_MS
+    def _run(self, addresses, slowness):
+        self.now += slowness * LAUNCH_MS
         for line in addresses:
             hit = self._lines.pop(line, False)
             self._lines[line] = True
-            self.now += 0 if hit else LINE_BYTES / BYTES_PER_MS
+            self.now += 0 if hit else slowness * LINE_BYTES / BYTES_PER_MS
             if len(self._lines) > L2_BYTES // LINE_BYTES:
                 self._lines.popitem(last=False)

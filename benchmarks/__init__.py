@@ -1,0 +1,1 @@
+"""Benchmarks of flashinfer_lite against its peers. See docs/benchmarking.md."""

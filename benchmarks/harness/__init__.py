@@ -1,0 +1,1 @@
+"""A small harness with nvbench's conventions: define, select, measure, store and report."""

@@ -1,0 +1,125 @@
+"""What a benchmark script defines, and how the command line selects from it."""
+
+import itertools
+import re
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+Call = Callable[[], Any]
+Axes = dict[str, int | str]
+FAMILIES = ("flashinfer", "fa3", "torch", "triton", "floor", "regular")
+
+
+class Problem(Protocol):
+    """One piece of work. Contenders with equal problems run on the same inputs."""
+
+    @property
+    def flops(self) -> int: ...
+
+    @property
+    def bytes(self) -> int: ...
+
+    def inputs(self, pool: Any) -> tuple:
+        """One call's tensors, taken from a `Pool`."""
+
+    def error(self, inputs: tuple, call: Call) -> float | None:
+        """Makes the call, and returns its relative error if it has a result to check."""
+
+
+class NoData:
+    """The problem of a call that has neither inputs nor a result."""
+
+    flops = bytes = 0
+
+    def inputs(self, pool: Any) -> tuple:
+        return ()
+
+    def error(self, inputs: tuple, call: Call) -> None:
+        call()
+
+
+@dataclass(frozen=True)
+class Contender:
+    """One implementation in one cell. Defining it imports, builds and allocates nothing.
+
+    The name is "ours" or starts with one of FAMILIES. A "floor" only moves the same bytes, and
+    "regular" is our own time on a simpler shape. All others are peers.
+    """
+
+    name: str
+    problem: Problem
+    bind: Callable[..., Call]  # From the problem's inputs to a call without arguments.
+    skip_reason: str | None = None
+    # What to build beforehand: `builder(all the items of that builder, capability)`.
+    needs: tuple[Callable[[set, int], None], Hashable] | None = None
+    as_ours: Callable[[Any], Any] = lambda result: result  # For the check only, so not timed.
+    calls: int = 1  # How many calls the bound call makes.
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    name: str
+    axes: dict[str, Sequence[int | str]]
+    contenders: Callable[..., list[Contender]]  # Takes one value of each axis, by name.
+    clock: str = "gpu"  # Or "host", or "self" for calls that return their own seconds.
+    along: str | None = None  # The axis that runs across tables and plots.
+    group: Callable[..., str] = lambda **axes: ""  # Cells of a group get a summary of their own.
+
+    def cells(self) -> Iterator[Axes]:
+        for values in itertools.product(*self.axes.values()):
+            yield dict(zip(self.axes, values, strict=True))
+
+
+def family(name: str) -> str:
+    return name.partition("_")[0]
+
+
+def select(benchmarks: Sequence[Benchmark], options: Sequence[tuple[str, str]]) -> list[Benchmark]:
+    """Applies ("-b", name or index) and ("-a", axis) options, in their order, as nvbench does.
+
+    An axis applies to the benchmark named before it, or else to all that have such an axis.
+    """
+    available, chosen = list(benchmarks), []
+    for flag, text in options:
+        if flag == "-b":
+            names = [benchmark.name for benchmark in available]
+            if text not in names and text not in map(str, range(len(names))):
+                raise ValueError(f"no benchmark {text!r}; there are {', '.join(names)}")
+            chosen.append(available[names.index(text) if text in names else int(text)])
+        elif chosen:
+            chosen[-1:] = _override(chosen[-1:], text)
+        else:
+            available = _override(available, text)
+    return chosen or available
+
+
+def _override(benchmarks: list[Benchmark], text: str) -> list[Benchmark]:
+    match = re.fullmatch(r"\s*(\w+)\s*(\[pow2\])?\s*=\s*\[?([^][]+)\]?\s*", text)
+    if not match:
+        raise ValueError(f"axis {text!r} is not name=value, name=[a,b] or name=[start:stop:step]")
+    name, pow2, values = match.groups()
+    if not any(name in benchmark.axes for benchmark in benchmarks):
+        known = dict.fromkeys(axis for benchmark in benchmarks for axis in benchmark.axes)
+        raise ValueError(f"no axis {name!r}; there are {', '.join(known)}")
+    return [
+        replace(b, axes=b.axes | {name: _values(name, values, bool(pow2), b.axes[name])})
+        if name in b.axes
+        else b
+        for b in benchmarks
+    ]
+
+
+def _values(name: str, text: str, pow2: bool, defaults: Sequence[int | str]) -> list:
+    words = [word.strip() for word in text.split(",")]
+    if isinstance(defaults[0], str):
+        if pow2 or not set(words) <= set(defaults):
+            raise ValueError(f"axis {name} is {text!r}; it takes {', '.join(map(str, defaults))}")
+        return words
+    if bounds := re.fullmatch(r"\s*(\d+)\s*:\s*(\d+)\s*(?::\s*([1-9]\d*)\s*)?", text):
+        numbers = list(range(int(bounds[1]), int(bounds[2]) + 1, int(bounds[3] or 1)))
+    else:
+        numbers = [int(word) for word in words] if all(map(str.isdecimal, words)) else []
+    if not numbers:
+        raise ValueError(f"axis {name} is {text!r}; it takes whole numbers, or a rising range")
+    return [2**number for number in numbers] if pow2 else numbers
