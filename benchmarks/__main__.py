@@ -51,12 +51,13 @@ def run_scripts(options: argparse.Namespace) -> bool:
     return all(passed + [run_script(s, options) for s in options.scripts if s == "host"])
 
 
-def build(options: argparse.Namespace) -> None:
+def build(options: argparse.Namespace) -> bool:
     start = time.monotonic()
     modules = [importlib.import_module(f"benchmarks.bench_{script}") for script in options.scripts]
     benchmarks = [benchmark for module in modules for benchmark in module.BENCHMARKS]
-    cli.build(benchmarks, options.peers, options.capability or cli.capability())
+    built = cli.build(benchmarks, options.peers, options.capability or cli.capability())
     print(f"Built in {time.monotonic() - start:.0f} s", flush=True)
+    return built
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
@@ -95,9 +96,9 @@ def main(argv: list[str] | None = None) -> int:
     options = parse(argv)
     passed, files = True, options.render
     if not options.render:
-        build(options)
+        built = build(options)
         if options.build_only:
-            return 0
+            return 0 if built else 1
         passed = run_scripts(options)
         paths = [options.results / f"bench_{script}.json" for script in options.scripts]
         files = [path for path in paths if path.exists()]

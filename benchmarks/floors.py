@@ -42,9 +42,17 @@ def _build(_: set, capability: int) -> None:
 def _library() -> ctypes.CDLL:
     library = ctypes.CDLL(str(library_path(capability())))
     pointer, count, flag = ctypes.c_void_p, ctypes.c_int, ctypes.c_bool
-    library.launch_stream.argtypes = [pointer, pointer, count, pointer, count, flag, pointer]
-    library.launch_empty.argtypes = [count, flag, pointer]
-    library.launch_stream.restype = library.launch_empty.restype = _raise_on_error
+    library.flashinfer_lite_stream.argtypes = [
+        pointer,
+        pointer,
+        count,
+        pointer,
+        count,
+        flag,
+        pointer,
+    ]
+    library.flashinfer_lite_empty.argtypes = [count, flag, pointer]
+    library.flashinfer_lite_stream.restype = library.flashinfer_lite_empty.restype = _raise_on_error
     return library
 
 
@@ -65,7 +73,7 @@ def stream(source, target=None, *, persistent: bool, checksum=None) -> None:
     if not persistent:
         blocks = max(blocks, -(-vectors // (_THREADS * _LOADS_IN_FLIGHT)))
     target, checksum = (None if t is None else t.data_ptr() for t in (target, checksum))
-    _library().launch_stream(
+    _library().flashinfer_lite_stream(
         source.data_ptr(), target, vectors, checksum, blocks, *_pdl_and_stream()
     )
 
@@ -89,6 +97,6 @@ def traffic_floors(size: int, copy: bool = False) -> list[Contender]:
 
 def launch_floor() -> Contender:
     def bind() -> Call:
-        return functools.partial(_library().launch_empty, HOST_BURST, *_pdl_and_stream())
+        return functools.partial(_library().flashinfer_lite_empty, HOST_BURST, *_pdl_and_stream())
 
     return Contender("floor_launch", NoData(), bind, needs=(_build, None), calls=HOST_BURST)

@@ -234,3 +234,27 @@ def test_the_comparison_with_nvbench(gpu, monkeypatch, capsys):
     monkeypatch.setattr(compare_nvbench, "grid", lambda size: [reader(gpu, "ours", size, 1)])
     assert compare_nvbench.compare(times[:2]) and not compare_nvbench.compare(times)
     assert "of 3 cells: 2 with our flush" in capsys.readouterr().out
+
+
+def test_each_builder_runs_once_and_only_a_real_failure_counts():
+    requests = []
+
+    def builder(items, capability):
+        requests.append((items, capability))
+        if 3 in items:
+            raise RuntimeError("nvcc failed")
+
+    def absent(items, capability):
+        raise ModuleNotFoundError("no peer")
+
+    def contenders(n):
+        ours = Contender("ours", Doubling(4), list, needs=(builder, n))
+        return [
+            ours,
+            replace(ours, name="fa3", needs=(absent, n)),
+            replace(ours, name="torch", needs=(builder, 3)),
+        ]
+
+    benchmarks = [Benchmark("toy", {"n": [1, 2]}, contenders)]
+    assert cli.build(benchmarks, ["fa3"], 90) and not cli.build(benchmarks, ["torch"], 90)
+    assert requests == [({1, 2}, 90), ({1, 2, 3}, 90)]

@@ -2,6 +2,7 @@
 
 import importlib
 import re
+import subprocess
 import sys
 from dataclasses import replace
 from types import ModuleType, SimpleNamespace
@@ -167,6 +168,12 @@ def test_flashinfer_builds_each_module_once_with_only_the_masks_in_use(tmp_path,
         flashinfer_peer.build([flashinfer_peer.Module("fa2", mask_mode=mode)], 90)
     assert builds == [["kernel_mask_1", "host"], ["kernel_mask_1", "kernel_mask_2", "host"]]
     assert (tmp_path / "built/module/module.so").exists()
+
+
+def test_the_floors_compile_and_export_their_entry_points():
+    library = floors.library_path(90)
+    symbols = subprocess.check_output(["nm", "-D", "--defined-only", library], text=True).split()
+    assert {"flashinfer_lite_stream", "flashinfer_lite_empty"} <= set(symbols)
 
 
 @pytest.mark.gpu

@@ -67,8 +67,8 @@ def capability() -> int:
     return 10 * properties.major + properties.minor
 
 
-def build(benchmarks: Sequence[Benchmark], peers: Sequence[str], capability: int) -> None:
-    """Builds everything that these cells need, side by side. What fails shows in its cells."""
+def build(benchmarks: Sequence[Benchmark], peers: Sequence[str], capability: int) -> bool:
+    """Builds all that these cells need, side by side, and says whether that succeeded."""
     needs = defaultdict(set)
     for benchmark in benchmarks:
         for axes in benchmark.cells():
@@ -76,15 +76,14 @@ def build(benchmarks: Sequence[Benchmark], peers: Sequence[str], capability: int
                 if contender.needs and not contender.skip_reason:
                     needs[contender.needs[0]].add(contender.needs[1])
     with ThreadPoolExecutor() as pool:
-        jobs = {
-            builder: pool.submit(builder, items, capability) for builder, items in needs.items()
-        }
-    for builder, job in jobs.items():
-        if error := job.exception():
-            print(
-                f"{builder.__module__} could not build everything: {str(error)[-1500:]}",
-                file=sys.stderr,
-            )
+        jobs = [pool.submit(builder, items, capability) for builder, items in needs.items()]
+    # A missing peer is no failure: its cells list it as skipped.
+    errors = [
+        job.exception() for job in jobs if not isinstance(job.exception(), ImportError | None)
+    ]
+    for error in errors:
+        print(f"A build failed, and so will its cells: {str(error)[-1500:]}", file=sys.stderr)
+    return not errors
 
 
 def _parser() -> argparse.ArgumentParser:
