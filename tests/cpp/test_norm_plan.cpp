@@ -40,11 +40,8 @@ NormParams check_norm_plan(const FakeTensor& input, const FakeTensor& out) {
       CHECK(in.input.stride(axis) % vector == 0 && in.out.stride(axis) % vector == 0);
     }
   }
-  if (launch.kernel != kScalarLoop && launch.kernel != kVectorLoop) {
-    const int each = launch.kernel == kOneVector ? 1 : launch.kernel == kTwoVectors ? 2 : 4;
-    CHECK(launch.block[0] * each * vector >= width);
-    CHECK(launch.block[0] * launch.block[1] <= most_norm_threads(each));
-  }
+  if (launch.kernel == kRowInRegisters) CHECK(launch.block[0] * kHeldVectors * vector >= width);
+  CHECK(launch.block[0] * launch.block[1] <= kMostNormThreads);
   return params;
 }
 
