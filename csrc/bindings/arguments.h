@@ -3,6 +3,7 @@
 
 #include <c10/core/GradMode.h>
 #include <torch/csrc/Dtype.h>
+#include <torch/csrc/DynamicTypes.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "plan/tensor_view.h"
@@ -18,6 +19,8 @@ inline DType dtype_of(c10::ScalarType type) {
   while (index < int(DType::kOther) && kTorchTypes[index] != type) ++index;
   return DType(index);
 }
+
+inline const char* torch_name_of(c10::ScalarType type) { return torch::getTHPDtype(type)->name; }
 
 inline TensorView view_of(const at::TensorBase& tensor, const char* name) {
   const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
@@ -37,7 +40,7 @@ inline TensorView view_of(const at::TensorBase& tensor, const char* name) {
                   device.is_cuda() ? device.index() : kCpu,
                   {sizes.data(), sizes.size()},
                   {impl.strides().data(), sizes.size()}};
-  if (view.dtype == DType::kOther) view.other_dtype_name = c10::getDtypeNames(type).first.data();
+  if (view.dtype == DType::kOther) view.other_dtype_name = torch_name_of(type);
   return view;
 }
 

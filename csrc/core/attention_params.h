@@ -30,6 +30,10 @@ struct RopeTurns {
   double first = 0, ratio = 0;
 };
 
+// Rotation halves both Q and K, so that turning the largest fp16 cannot overflow. The logit scale
+// makes up for it.
+inline constexpr float kRopeShrink = 0.5f;
+
 enum class SplitMerge : uint8_t {
   kNone,
   kCluster,  // The splits are one cluster and meet in its shared memory.
@@ -42,12 +46,13 @@ struct Schedule {
   FastDivisor splits;
   FastDivisor section_heads;  // KV heads that run together, few enough to stay in L2.
   FastDivisor row_tiles;
+  int last_section = 0;
   int tile_rows = 0;
   int items = 0;
   int prefetch_keys = 0;  // Of each item, fetched into L2 while the previous kernel still runs.
   SplitMerge merge = SplitMerge::kNone;
   uint8_t merge_lanes_log2 = 0;  // Lanes that share the splits of one output vector.
-  int tune[3] = {};
+  bool short_rings = false;  // With every SM loading, more in flight only costs DRAM its locality.
 };
 
 struct AttentionParams {

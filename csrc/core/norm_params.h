@@ -46,9 +46,8 @@ struct NormParams {
   }
 };
 
-// More threads would leave too few registers for the row.
-FIL_HOST_DEVICE constexpr int most_norm_threads(int vectors_per_thread) {
-  return vectors_per_thread == 4 ? 512 : 1024;
-}
+// Vectors of a row that a thread holds. With four, registers limit the loads in flight per SM.
+inline constexpr int kHeldVectors = 2;
+inline constexpr int kMostNormThreads = 1024;
 
 }  // namespace flashinfer_lite

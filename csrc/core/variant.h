@@ -7,11 +7,13 @@
 
 namespace flashinfer_lite {
 
-enum class Family : uint8_t {
+enum class Family : uint8_t {  // Attention comes first.
   kWarpRows8,  // Warp-MMA attention, by the most packed query rows that a block takes.
   kWarpRows16,
   kWarpRows64,
   kWarpRows128,
+  kHopper,
+  kConvert,
   kNorm,
   kMergeStates,
 };
@@ -55,10 +57,10 @@ constexpr Variant variant_of(VariantKey key) {
   return std::bit_cast<Variant>(key);
 }
 
-// The kernels of a library, in the order of its export. Everything that a change of length or row
-// count can ask for is in one library, so a running server never stops to compile.
+// The kernels of a library, in the order of its export. All that a longer cache or more norm rows
+// can ask for is in one library, so neither stops a running server to compile.
 enum AttentionKernel { kAttend, kMergeSplits };
-enum NormKernel { kOneVector, kTwoVectors, kFourVectors, kVectorLoop, kScalarLoop };
+enum NormKernel { kRowInRegisters, kRowInCluster, kVectorLoop, kScalarLoop };
 enum MergeKernel { kMergeVectors, kMergeScalars };
 
 }  // namespace flashinfer_lite

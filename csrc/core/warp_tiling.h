@@ -30,7 +30,6 @@ struct WarpTiling {
 
   FIL_HOST_DEVICE constexpr int threads() const { return teams * team_warps * kWarpSize; }
   FIL_HOST_DEVICE constexpr int rows() const { return team_warps * row_groups * kGroupSize; }
-  FIL_HOST_DEVICE constexpr int key_granule() const { return teams > 1 ? kGroupSize : tile_keys; }
 
   FIL_HOST_DEVICE constexpr int slot_bytes() const {
     return tile_keys * swizzled_pitch(max_of(qk_columns, value_columns) * kv_bytes);
@@ -50,7 +49,7 @@ struct WarpTiling {
     return queries_offset() + rows() * swizzled_pitch(2 * qk_columns);
   }
   FIL_HOST_DEVICE constexpr int query_scales_offset() const {
-    return rope_offset() + (rope ? 8 * qk_columns : 0);
+    return rope_offset() + (rope ? 32 * qk_columns : 0);
   }
   FIL_HOST_DEVICE constexpr int inbox_offset() const {
     return query_scales_offset() + (rescales_queries ? 4 * rows() : 0);
@@ -78,16 +77,13 @@ FIL_HOST_DEVICE constexpr WarpTiling warp_tiling(AttentionVariant variant) {
   if (variant.family == Family::kWarpRows8 || variant.family == Family::kWarpRows16) {
     // Rings of 96 KiB keep enough bytes in flight and leave half an H100's SM to the next kernel.
     constexpr int kRingBytes = 96 * 1024;
-    const int tune = variant.compact >> 1;
-    if (tiling.slot_bytes() <= 2048 && !variant.rope && tune != 2) tiling.tile_keys = 32;
-    tiling.teams = tune == 1 || tune == 3 ? 4 : 8;
-    if (tune == 4) tiling.slots = 2;
+    tiling.teams = 8;
     while (tiling.queries_offset() > kRingBytes) tiling.teams /= 2;
-    if (tune < 3) tiling.slots = min_of(kRingBytes / (tiling.teams * tiling.slot_bytes()), 6);
+    tiling.slots = min_of(kRingBytes / (tiling.teams * tiling.slot_bytes()), 5);
   } else {
     tiling.team_warps = tiling.qk_columns > 256 ? 2 : 4;
     tiling.tile_keys = tiling.qk_columns > 256 ? 16 : tiling.qk_columns > 128 ? 32 : 64;
-    if (variant.family == Family::kWarpRows128) tiling.row_groups = 4;
+    if (variant.family == Family::kWarpRows128) tiling.row_groups = 4, tiling.tile_keys = 32;
   }
   if (variant.compact & 1) tiling.slots = 2;
   return tiling;

@@ -53,13 +53,16 @@ struct RowTile {
   }
 };
 
-// Within a section of heads the last rows come first: under a causal mask they take longest.
+// Under a causal mask the last rows take longest. The last section of heads starts with them, and
+// the sections before it alternate, so that lengths never jump and the shortest items come last.
 FIL_HOST_DEVICE RowTile row_tile(const AttentionParams& params, int item) {
   const Schedule& schedule = params.schedule;
   const auto [unsplit, split] = schedule.splits.divide(item);
   const auto [tile_of_call, head_of_section] = schedule.section_heads.divide(unsplit);
-  const auto [section, tiles_from_end] = schedule.row_tiles.divide(tile_of_call);
-  const int first_row = (schedule.row_tiles.value() - 1 - tiles_from_end) * schedule.tile_rows;
+  const auto [section, place] = schedule.row_tiles.divide(tile_of_call);
+  const bool descends = (section ^ schedule.last_section) % 2 == 0;
+  const int first_row =
+      (descends ? schedule.row_tiles.value() - 1 - place : place) * schedule.tile_rows;
   return {section * schedule.section_heads.value() + head_of_section, split, first_row,
           min_of(schedule.tile_rows, params.q_len * params.group.value() - first_row)};
 }

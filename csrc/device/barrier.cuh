@@ -1,9 +1,16 @@
-// Barriers in shared memory that count arrivals and bytes. Hopper and later.
+// Barriers in shared memory that count arrivals and bytes, and stores across a cluster that
+// complete on them. Hopper and later.
 #pragma once
 
 #include "device/memory.cuh"
 
 namespace flashinfer_lite {
+
+// The same place in the shared memory of another block of the cluster.
+FIL_DEVICE uint32_t in_block(uint32_t address, unsigned rank) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
 
 struct Barrier {
   uint32_t address;
@@ -18,8 +25,9 @@ struct Barrier {
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
 
-  FIL_DEVICE void arrive() const {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
+  FIL_DEVICE void arrive_in_block(unsigned rank) const {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(address, rank))
+                 : "memory");
   }
 
   FIL_DEVICE void arrive_expecting(int bytes) const {
@@ -37,5 +45,40 @@ struct Barrier {
         : "memory");
   }
 };
+
+// A barrier that completes once `bytes` have come from the blocks of the cluster. The whole block
+// calls this, and later wait_for_open_inboxes() before it sends.
+FIL_DEVICE void open_inbox(Barrier barrier, int bytes) {
+  if (threadIdx.x == 0) {
+    barrier.init(1);
+    barrier.arrive_expecting(bytes);
+    Barrier::publish();
+  }
+  __syncwarp();
+  asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+}
+
+FIL_DEVICE void wait_for_open_inboxes() {
+  asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+#define FIL_SEND "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes"
+FIL_DEVICE void send(uint32_t to, Barrier barrier, float value) {
+  asm volatile(FIL_SEND ".f32 [%0], %2, [%1];" ::"r"(to), "r"(barrier.address), "f"(value)
+               : "memory");
+}
+
+FIL_DEVICE void send(uint32_t to, Barrier barrier, float2 value) {
+  asm volatile(FIL_SEND ".v2.f32 [%0], {%2,%3}, [%1];" ::"r"(to), "r"(barrier.address),
+               "f"(value.x), "f"(value.y)
+               : "memory");
+}
+
+FIL_DEVICE void send(uint32_t to, Barrier barrier, float4 value) {
+  asm volatile(FIL_SEND ".v4.f32 [%0], {%2,%3,%4,%5}, [%1];" ::"r"(to), "r"(barrier.address),
+               "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w)
+               : "memory");
+}
+#undef FIL_SEND
 
 }  // namespace flashinfer_lite

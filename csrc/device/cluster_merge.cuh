@@ -8,6 +8,8 @@
 
 namespace flashinfer_lite {
 
+FIL_DEVICE unsigned floor_log2(unsigned value) { return 31 - __clz(value); }
+
 // Runs of kInboxRun output vectors go to the blocks in turn. A vector's states arrive in adjacent
 // slots of its owner's inbox, one from each block, and a thread reads each slot.
 template <int kSlots>
@@ -17,38 +19,19 @@ class ClusterMerge {
   FIL_DEVICE ClusterMerge(uint32_t inbox, unsigned blocks, unsigned rank, unsigned vectors)
       : inbox_(inbox),
         blocks_(blocks),
-        blocks_log2_(31 - __clz(blocks)),
+        blocks_log2_(floor_log2(blocks)),
         rank_(rank),
         slots_((vectors / kInboxRun + blocks - 1 - rank & -blocks) * kInboxRun) {}
 
-  FIL_DEVICE void open_inbox() const {
-    if (threadIdx.x == 0) {
-      barrier().init(1);
-      barrier().arrive_expecting(slots_ * sizeof(MergeState));
-      Barrier::publish();
-    }
-    __syncwarp();
-    asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
-  }
+  FIL_DEVICE void open() const { open_inbox(barrier(), slots_ * sizeof(MergeState)); }
 
-  FIL_DEVICE void wait_for_inboxes() const {
-    asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
-  }
-
-  FIL_DEVICE void send(unsigned vector, const MergeState& state) const {
+  FIL_DEVICE void submit(unsigned vector, const MergeState& state) const {
     const unsigned run = vector / kInboxRun, owner = run & blocks_ - 1;
     const unsigned place = place_of(run - owner, vector % kInboxRun, rank_);
-    uint32_t inbox;
-    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(inbox) : "r"(inbox_), "r"(owner));
-    asm volatile(
-        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%3,%4,%5,%6}, "
-        "[%2];"
-        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%1], {%7,%8}, [%2];" ::
-            "r"(inbox + place * 16),
-        "r"(inbox + kStats + place * 8), "r"(inbox + kBarrier), "f"(state.values[0]),
-        "f"(state.values[1]), "f"(state.values[2]), "f"(state.values[3]), "f"(state.max),
-        "f"(state.sum)
-        : "memory");
+    const uint32_t inbox = in_block(inbox_, owner);
+    const auto& [a, b, c, d] = state.values;
+    send(inbox + place * 16, {inbox + kBarrier}, float4{a, b, c, d});
+    send(inbox + kStats + place * 8, {inbox + kBarrier}, float2{state.max, state.sum});
   }
 
   FIL_DEVICE bool is_used(unsigned slot) const { return slot < slots_; }

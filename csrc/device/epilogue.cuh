@@ -33,7 +33,7 @@ class RowWriter {
 
   template <int kCount>
   FIL_DEVICE void write_values(int column, Vector<float, kCount> values, float factor) const {
-    if (kValueDim % 32 != 0 && column >= kValueDim) return;
+    if (kValueDim % 64 != 0 && column >= kValueDim) return;
     for (float& value : values.items) value *= factor;
     if (is_partial_) {
       store(params_.partial_values, column, values);
@@ -49,7 +49,42 @@ class RowWriter {
     write_values<4>(column, {a, b, c, d}, write_stats(state.max, state.sum, column == 0));
   }
 
+  // One row of a fragment. The whole warp calls it.
+  template <int kGroups>
+  FIL_DEVICE void write_fragment_row(const float (&values)[kGroups][2], float factor,
+                                     bool is_row) const {
+    if (is_partial_) {
+      FIL_UNROLL
+      for (int c = 0; c < kValueDim / 8; ++c) {
+        const Vector<float, 2> pair{values[c][0] * factor, values[c][1] * factor};
+        if (is_row) store(params_.partial_values, 8 * c + fragment_column(), pair);
+      }
+    } else if (params_.out_type == DType::kFloat16) {
+      store_sectors<DType::kFloat16>(values, factor, is_row);
+    } else {
+      store_sectors<DType::kBFloat16>(values, factor, is_row);
+    }
+  }
+
  private:
+  // Neighbouring lanes trade a pair, so that a quad's store fills a whole 32-byte sector.
+  template <DType kType, int kGroups>
+  FIL_DEVICE void store_sectors(const float (&values)[kGroups][2], float factor,
+                                bool is_row) const {
+    const bool is_odd = lane_id() % 2;
+    const int own_column = lane_id() % 2 * 8 + lane_id() / 2 % 2 * 4;
+    FIL_UNROLL
+    for (int c = 0; c < kValueDim / 8; c += 2) {
+      const uint32_t left = pack<kType>(values[c][0] * factor, values[c][1] * factor);
+      const uint32_t right = pack<kType>(values[c + 1][0] * factor, values[c + 1][1] * factor);
+      const uint32_t traded = __shfl_xor_sync(kAllLanes, is_odd ? left : right, 1);
+      const Vector<uint32_t, 2> four{is_odd ? traded : left, is_odd ? right : traded};
+      if (is_row && !(is_odd && c + 1 == kValueDim / 8)) {
+        store(params_.out, 8 * c + own_column, bits_as<Vector<Element<kType>, 4>>(four));
+      }
+    }
+  }
+
   template <class T, int kCount>
   FIL_DEVICE void store(void* base, int column, const Vector<T, kCount>& values) const {
     *reinterpret_cast<Vector<T, kCount>*>(static_cast<T*>(base) + index_ * kValueDim + column) =
@@ -99,7 +134,7 @@ template <int kValueDim>
 __global__ void __launch_bounds__(kMergeThreads)
     merge_splits(const __grid_constant__ AttentionParams params) {
   // The first kernel has waited for all earlier ones, so the next may start at once.
-  if (params.schedule.tune[2] == 0) let_next_kernel_start();
+  let_next_kernel_start();
   const int lanes_log2 = params.schedule.merge_lanes_log2, splits = params.schedule.splits.value();
   const int lanes = 1 << lanes_log2, lane = threadIdx.x & lanes - 1;
   const uint64_t vector = uint64_t{blockIdx.x} * kMergeThreads + threadIdx.x >> lanes_log2;
@@ -111,7 +146,6 @@ __global__ void __launch_bounds__(kMergeThreads)
   const float* values = pinned(params.partial_values + first * kValueDim + column);
   const RowWriter<kValueDim> writer(params, pinned(row), 0, false);
   wait_for_previous_kernel();
-  let_next_kernel_start();
   const MergeState share = merge_parts<kMergeBatch>(lane, lanes, parts, [&](unsigned split) {
     return state_from(
         __ldcg(stats + split),

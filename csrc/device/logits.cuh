@@ -15,13 +15,17 @@ FIL_DEVICE int64_t load_kv_len(const AttentionParams& params) {
                                              : *static_cast<const volatile int32_t*>(params.kv_len);
 }
 
+FIL_DEVICE bool is_valid_length(const AttentionParams& params, int64_t kv_len) {
+  return kv_len >= 0 && kv_len <= params.kv_capacity;
+}
+
 FIL_DEVICE Request guess_request(const AttentionParams& params) {
   return {params.q_len, int(clamp_to<int64_t>(load_kv_len(params), 0, params.kv_capacity))};
 }
 
 FIL_DEVICE Request load_request(const AttentionParams& params) {
   const int64_t kv_len = load_kv_len(params);
-  assert(kv_len >= 0 && kv_len <= params.kv_capacity && "kv_len lies outside k and v");
+  assert(is_valid_length(params, kv_len) && "kv_len lies outside k and v");
   return {params.q_len, int(kv_len)};
 }
 
@@ -44,24 +48,20 @@ FIL_DEVICE float fast_tanh(float x) {
   return x;
 }
 
-// The keys under a fragment's columns.
-struct KeyColumns {
-  int first;
-  int group_stride;  // From one column group to the next.
-};
+// Applies to tiles of kKeys keys.
+template <int kRowGroups, int kKeys, bool kModifiers>
+class LogitRules {
+  using Scores = Fragment<kRowGroups, kKeys / 8>;
 
-template <int kRowGroups, bool kModifiers>
-struct LogitRules {
+ public:
   Request request;
   TileKeys keys;
-  int token[kRowGroups];
   float scale[kRowGroups];  // From a score to its base-2 logit.
-  float slope[kRowGroups];
 
   FIL_DEVICE void set_row(const AttentionParams& params, int r, QueryRow row) {
-    token[r] = row.token;
+    token_[r] = row.token;
     if constexpr (kModifiers) {
-      slope[r] = params.alibi_heads ? alibi_slope(row.head, params.alibi_heads) * kLog2E : 0;
+      slope_[r] = params.alibi_heads ? alibi_slope(row.head, params.alibi_heads) * kLog2E : 0;
     }
   }
 
@@ -72,13 +72,41 @@ struct LogitRules {
     softmax.start(r, params.sinks && takes_sink ? load_sink(params, head) * kLog2E : -kInfinity);
   }
 
-  // Turns scores into softmax weights. `last_key` is the key under the last column.
-  template <int kKeyGroups>
-  FIL_DEVICE void apply(const AttentionParams& params, Fragment<kRowGroups, kKeyGroups>& scores,
-                        KeyColumns columns, int last_key,
+  // Before apply(), and best while the scores are under way. The rows of a token share its mask, so
+  // the warp reads each of its tokens once, a key to a lane.
+  FIL_DEVICE void load_mask(const AttentionParams& params, int first_key) {
+    if (!kModifiers || !params.mask.data) return;
+    constexpr int kBatch = 4;  // Tokens whose loads share one trip to memory.
+    const CustomMask& mask = params.mask;
+    const int last = __shfl_sync(kAllLanes, token_[kRowGroups - 1], kWarpSize - 1);
+#pragma unroll 1
+    for (int first = uniform(token_[0]); first <= last; first += kBatch) {
+      bool is_kept[kBatch][kMaskWords];
+      FIL_UNROLL
+      for (int n = 0; n < kBatch * kMaskWords; ++n) {
+        const int token = min_of(first + n / kMaskWords, last);
+        // Keys outside the mask are outside every row's range as well.
+        const int key = clamp_to<int>(first_key + n % kMaskWords * kWarpSize + lane_id(), 0,
+                                      params.kv_capacity - 1);
+        const int64_t bit = token * mask.token_stride + key * mask.key_stride;
+        is_kept[n / kMaskWords][n % kMaskWords] = mask.data[bit >> 3] >> (bit & 7) & 1;
+      }
+      FIL_UNROLL
+      for (int n = 0; n < kBatch * kMaskWords; ++n) {
+        const uint32_t word = __ballot_sync(kAllLanes, is_kept[n / kMaskWords][n % kMaskWords]);
+        FIL_UNROLL
+        for (int r = 0; r < kRowGroups; ++r) {
+          if (token_[r] == first + n / kMaskWords) kept_[r][n % kMaskWords] = word;
+        }
+      }
+    }
+  }
+
+  // Turns scores into softmax weights.
+  FIL_DEVICE void apply(const AttentionParams& params, Scores& scores, int first_key,
                         OnlineSoftmax<kRowGroups>& softmax) const {
     // Scaling inside the exponent saves a multiply a score, which only large tiles notice.
-    constexpr bool kScalesLate = !kModifiers && kRowGroups * kKeyGroups >= 16;
+    constexpr bool kScalesLate = !kModifiers && kRowGroups * kKeys >= 128;
     float late_scale[kRowGroups];
     bool are_positive = true;
     FIL_UNROLL
@@ -90,28 +118,18 @@ struct LogitRules {
       scores.scale_rows(scale);
       for (float& applied : late_scale) applied = 1;
     }
-    const bool at_edge = columns.first < keys.every.begin || last_key >= keys.every.end;
-    columns.first += fragment_column();
-    if constexpr (kModifiers) modify(params, scores, columns);
-    if (at_edge) {
-      KeyRange visible[kRowGroups];
-      FIL_UNROLL
-      for (int r = 0; r < kRowGroups; ++r) {
-        visible[r] = visible_keys(params, request, token[r]) & keys.any;
-      }
-      scores.for_each([&](float& score, int r, int c, int i) {
-        // One unsigned comparison tests both ends.
-        const unsigned place = columns.first - visible[r].begin + (c * columns.group_stride + i);
-        if (place >= unsigned(visible[r].size())) score = -kInfinity;
-      });
+    const int own_key = first_key + fragment_column();
+    if constexpr (kModifiers) modify(params, scores, own_key);
+    if (first_key < keys.every.begin || first_key + kKeys > keys.every.end) {
+      hide_invisible(params, scores, own_key);
     }
     softmax.template update<kScalesLate>(scores, late_scale);
   }
 
  private:
-  template <int kKeyGroups>
-  FIL_DEVICE void modify(const AttentionParams& params, Fragment<kRowGroups, kKeyGroups>& logits,
-                         KeyColumns columns) const {
+  static constexpr int kMaskWords = ceil_div(kKeys, kWarpSize);
+
+  FIL_DEVICE void modify(const AttentionParams& params, Scores& logits, int own_key) const {
     if (params.soft_cap != 0) {
       const float cap = params.soft_cap * kLog2E, inverse = fast_reciprocal(cap);
       logits.for_each(
@@ -119,39 +137,36 @@ struct LogitRules {
     }
     if (params.alibi_heads) {
       logits.for_each([&](float& logit, int r, int c, int i) {
-        logit += slope[r] * (float(columns.first - request.position(token[r])) +
-                             (c * columns.group_stride + i));
+        logit += slope_[r] * (float(own_key - request.position(token_[r])) + (8 * c + i));
       });
     }
     if (params.mask.data) {
-      const int keys_left = params.kv_capacity - columns.first;
-      if (params.mask.key_stride == 1) {
-        // Column groups are whole bytes apart, so a lane's two bits sit alike in each of them.
-        logits.for_each([&](float& logit, int r, int c, int i) {
-          const int64_t bit = token[r] * params.mask.token_stride + columns.first + i;
-          const int step = c * columns.group_stride;
-          const int byte = step + i < keys_left ? (params.mask.data + (bit >> 3))[step / 8] : 0;
-          if (!(byte & 1 << (bit & 7))) logit = -kInfinity;
-        });
-      } else if (params.mask.key_stride == 8) {
-        mask_bytes(params.mask, logits, columns, keys_left, 1);
-      } else {
-        mask_bytes(params.mask, logits, columns, keys_left, params.mask.key_stride / 8);
-      }
+      logits.for_each([&](float& logit, int r, int c, int i) {
+        if (!(kept_[r][c / 4] >> fragment_column() & 1 << c % 4 * 8 + i)) logit = -kInfinity;
+      });
     }
   }
 
-  // Inlined once with a stride of 1, where every address is a constant offset.
-  template <int kKeyGroups>
-  FIL_DEVICE void mask_bytes(const CustomMask& mask, Fragment<kRowGroups, kKeyGroups>& logits,
-                             KeyColumns columns, int keys_left, int64_t stride) const {
+  FIL_DEVICE void hide_invisible(const AttentionParams& params, Scores& logits, int own_key) const {
+    int begin[kRowGroups], end[kRowGroups];  // From own_key.
+    FIL_UNROLL
+    for (int r = 0; r < kRowGroups; ++r) {
+      const KeyRange visible = visible_keys(params, request, token_[r]) & keys.any;
+      begin[r] = visible.begin - own_key;
+      end[r] = visible.end - own_key;
+    }
     logits.for_each([&](float& logit, int r, int c, int i) {
-      const int step = c * columns.group_stride + i;
-      const uint8_t* first =
-          mask.data + token[r] * (mask.token_stride >> 3) + columns.first * stride;
-      if (!(step < keys_left ? first[step * stride] : 0)) logit = -kInfinity;
+      if (8 * c + i >= end[r]) logit = -kInfinity;
+    });
+    if (own_key - fragment_column() >= keys.every.begin) return;
+    logits.for_each([&](float& logit, int r, int c, int i) {
+      if (8 * c + i < begin[r]) logit = -kInfinity;
     });
   }
+
+  int token_[kRowGroups];
+  float slope_[kRowGroups];
+  uint32_t kept_[kRowGroups][kMaskWords] = {};
 };
 
 }  // namespace flashinfer_lite

@@ -10,6 +10,12 @@ namespace flashinfer_lite {
 inline constexpr unsigned kAllLanes = 0xffffffff;
 inline constexpr int kCacheLine = 128;
 
+#if __CUDA_ARCH__ >= 900
+inline constexpr bool kHopperOrLater = true;
+#else
+inline constexpr bool kHopperOrLater = false;
+#endif
+
 FIL_DEVICE unsigned lane_id() { return threadIdx.x % kWarpSize; }
 
 // Computes a value here and keeps it in a register. The compiler would rather recompute addresses
@@ -33,26 +39,20 @@ FIL_DEVICE uint32_t shared_address(const void* pointer) {
 // With programmatic dependent launch a kernel starts while its predecessor still runs. Until this
 // returns, global memory may be prefetched, but nothing read from it can be trusted.
 FIL_DEVICE void wait_for_previous_kernel() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
+  if constexpr (kHopperOrLater) asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
 FIL_DEVICE void let_next_kernel_start() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
-#endif
+  if constexpr (kHopperOrLater) asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 }
 
 // Safe before the wait, because L2 is where the previous kernel's writes land too.
+template <int kBytes = 1>
 FIL_DEVICE void prefetch_l2(const void* global) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
-}
-
-FIL_DEVICE void prefetch_l2_bulk(const void* global, int bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
-#endif
+  FIL_UNROLL
+  for (int byte = 0; byte < kBytes; byte += kCacheLine) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(global) + byte));
+  }
 }
 
 // Writes zeros, and reads nothing, unless `is_valid`.

@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(kMergeThreads)
 }
 
 }  // namespace
-}  // namespace flashinfer_lite
 
-FIL_EXPORT_KERNELS(flashinfer_lite::merge_states<flashinfer_lite::kMergeWidth>,
-                   flashinfer_lite::merge_states<1>)
+FIL_EXPORT_KERNELS(merge_states<kMergeWidth>, merge_states<1>)
+
+}  // namespace flashinfer_lite

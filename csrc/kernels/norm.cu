@@ -2,6 +2,7 @@
 #include <cuda_fp8.h>
 
 #include "core/norm_params.h"
+#include "device/barrier.cuh"
 #include "device/fragment.cuh"
 #include "kernels/export.cuh"
 
@@ -52,28 +53,69 @@ struct Row {
   }
 };
 
-// A row has a power of two of lanes in one warp, or the whole block. `round` tells apart sums that
-// follow each other.
-FIL_DEVICE float sum_over_row(float value, int round) {
-  if (blockDim.x <= kWarpSize) return sum_over_lanes(value, blockDim.x);
-  __shared__ Vector<float, 4> warp_sums[2][kWarpSize / 4];
-  const int warp = threadIdx.x / kWarpSize, warps = blockDim.x / kWarpSize;
-  float* sums = warp_sums[round][0].items;
-  value = sum_over_lanes(value, kWarpSize);
-  if (lane_id() == 0) sums[warp] = value;
-  if (threadIdx.x >= warps && threadIdx.x < kWarpSize) sums[threadIdx.x] = 0;
-  __syncthreads();
-  const auto [a, b, c, d] = warp_sums[round][lane_id() % 8].items;
-  return sum_over_lanes((a + b) + (c + d), 8);
-}
+// Sums over the threads of a row: a power of two of lanes in one warp, the whole block or, with
+// kCluster, all blocks along gridDim.x. Each round has its own memory.
+template <bool kCluster>
+class RowSum {
+ public:
+  FIL_DEVICE RowSum() : warps_(blockDim.x / kWarpSize * (kCluster ? gridDim.x : 1)) {
+    __shared__ Round rounds[kRounds];
+    rounds_ = shared_address(rounds);
+    if (warps_ > 1 && threadIdx.x >= warps_ && threadIdx.x < kWarpSize) {
+      for (Round& round : rounds) round.warp_sums[threadIdx.x] = 0;
+    }
+    if constexpr (kCluster) {
+      __syncthreads();
+      for (int round = 0; round < kRounds; ++round) {
+        open_inbox(barrier(rounds_ + round * sizeof(Round)), warps_ * sizeof(float));
+        wait_for_open_inboxes();
+      }
+    }
+  }
+
+  FIL_DEVICE float operator()(float value, int round) const {
+    if (!kCluster && warps_ <= 1) return sum_over_lanes(value, blockDim.x);
+    const uint32_t sums = rounds_ + round * sizeof(Round);
+    const unsigned warp =
+        (kCluster ? blockIdx.x * blockDim.x + threadIdx.x : threadIdx.x) / kWarpSize;
+    value = sum_over_lanes(value, kWarpSize);
+    if constexpr (kCluster) {
+      if (lane_id() < gridDim.x) {
+        const uint32_t remote = in_block(sums, lane_id());
+        send(remote + warp * sizeof(float), barrier(remote), value);
+      }
+      barrier(sums).wait(0);
+    } else {
+      if (lane_id() == 0) shared_at<float>(sums + warp * sizeof(float)) = value;
+      __syncthreads();
+    }
+    const float4 four = shared_at<float4>(sums + lane_id() % 8 * sizeof(float4));
+    return sum_over_lanes((four.x + four.y) + (four.z + four.w), 8);
+  }
+
+ private:
+  static constexpr int kRounds = kLayer ? 2 : 1;
+  struct alignas(16) Round {
+    float warp_sums[kWarpSize];
+    uint64_t barrier;
+  };
+  static FIL_DEVICE Barrier barrier(uint32_t round) {
+    return {round + uint32_t(offsetof(Round, barrier))};
+  }
+
+  unsigned warps_;
+  uint32_t rounds_;
+};
 
 // With kHeld pieces a thread, the row is read once and stays in registers. With 0, each pass loops
 // over it in memory, which serves any width.
-template <int kWidth, int kHeld>
-__global__ void __launch_bounds__(most_norm_threads(kHeld))
+template <int kWidth, int kHeld, bool kCluster = false>
+__global__ void __launch_bounds__(kMostNormThreads)
     norm(const __grid_constant__ NormParams params) {
   using Floats = Vector<float, kWidth>;
-  const unsigned own_row = blockIdx.x * blockDim.y + threadIdx.y;
+  const unsigned own_row = kCluster ? blockIdx.y : blockIdx.x * blockDim.y + threadIdx.y;
+  const unsigned thread = kCluster ? blockIdx.x * blockDim.x + threadIdx.x : threadIdx.x;
+  const unsigned threads = kCluster ? gridDim.x * blockDim.x : blockDim.x;
   const int row = min_of<unsigned>(own_row, params.rows - 1);
   const int pieces = own_row < params.rows ? params.width / kWidth : 0;
   const Row<kInput, kWidth> input(params, params.input, row),
@@ -86,23 +128,27 @@ __global__ void __launch_bounds__(most_norm_threads(kHeld))
     if constexpr (kHeld > 0) {
       FIL_UNROLL
       for (int held = 0; held < kHeld; ++held) {
-        const int piece = threadIdx.x + held * blockDim.x;
+        const int piece = thread + held * threads;
         if (piece < pieces) visit(piece, held);
       }
     } else {
 #pragma unroll 2
-      for (int piece = threadIdx.x; piece < pieces; piece += blockDim.x) visit(piece, 0);
+      for (int piece = thread; piece < pieces; piece += threads) visit(piece, 0);
     }
   };
 
-  if (kHeld > 0 && blockIdx.x < params.prefetch_blocks) {
-    for_each_piece([&](int piece, int) {
-      prefetch_l2(&input[piece]);
-      if (kFusedAdd) prefetch_l2(&residual[piece]);
-      if (blockIdx.x == 0) prefetch_l2(&weight[piece]);
-      if (blockIdx.x == 0 && kLayer) prefetch_l2(&bias[piece]);
-    });
+  if (kHeld > 0 && int(blockIdx.x) < params.prefetch_blocks) {
+    // A line a thread: requests for the same line would only queue behind each other.
+    const auto prefetch = [&](const auto& tensor) {
+      const unsigned piece = thread * (kCacheLine / sizeof(tensor[0]));
+      if (piece < pieces) prefetch_l2(&tensor[piece]);
+    };
+    prefetch(input);
+    if (kFusedAdd) prefetch(residual);
+    if (own_row == 0) prefetch(weight);
+    if (own_row == 0 && kLayer) prefetch(bias);
   }
+  const RowSum<kCluster && kHopperOrLater> sum_over_row;
   wait_for_previous_kernel();
   let_next_kernel_start();
 
@@ -138,8 +184,8 @@ __global__ void __launch_bounds__(most_norm_threads(kHeld))
 
   if constexpr (kHeld > 0) for_each_piece(load);
   const float inverse_scale = is_fp8(kOut) ? 1 / params.quant_scale.at(0, 0) : 1;
-  const float mean = kLayer ? row_mean(0, [](float x) { return x; }) : 0;
-  const float variance = row_mean(1, [&](float x) { return (x - mean) * (x - mean); });
+  const float mean = kLayer ? row_mean(1, [](float x) { return x; }) : 0;
+  const float variance = row_mean(0, [&](float x) { return (x - mean) * (x - mean); });
   const float factor = rsqrtf(variance + params.eps);
 
   for_each_piece([&](int piece, int held) {
@@ -156,12 +202,9 @@ __global__ void __launch_bounds__(most_norm_threads(kHeld))
   });
 }
 
-template <int kHeld>
-constexpr auto vector_norm = norm<kVectorWidth, kHeld>;
-
 }  // namespace
-}  // namespace flashinfer_lite
 
-using flashinfer_lite::vector_norm;
-FIL_EXPORT_KERNELS(vector_norm<1>, vector_norm<2>, vector_norm<4>, vector_norm<0>,
-                   flashinfer_lite::norm<1, 0>)
+FIL_EXPORT_KERNELS(norm<kVectorWidth, kHeldVectors>, norm<kVectorWidth, kHeldVectors, true>,
+                   norm<kVectorWidth, 0>, norm<1, 0>)
+
+}  // namespace flashinfer_lite

@@ -1,6 +1,7 @@
 // Attention on warp MMAs, for sm80 and later: decode everywhere, and prefill where no kernel of the
 // GPU's own serves. core/warp_tiling.h describes a block.
 #include "device/cluster_merge.cuh"
+#include "device/logits.cuh"
 #include "kernels/export.cuh"
 #include "kernels/warp_kv_stream.cuh"
 #include "kernels/warp_products.cuh"
@@ -14,7 +15,6 @@ constexpr WarpTiling kTiling = warp_tiling(kVariant);
 
 using Products = WarpProducts<kKey>;
 using Stream = WarpKvStream<kKey>;
-using Rotator = Products::Rotator;
 
 constexpr DType kQ = kVariant.q;
 constexpr bool kRope = kVariant.rope, kRescalesQueries = kTiling.rescales_queries;
@@ -26,26 +26,23 @@ constexpr int kTeamBytes = kTiling.team_bytes(), kStatePitch = kTiling.state_pit
 constexpr int kQueries = kTiling.queries_offset(), kRopeTable = kTiling.rope_offset();
 constexpr int kQueryScales = kTiling.query_scales_offset(), kInbox = kTiling.inbox_offset();
 constexpr int kRowVectors = kValueColumns / kMergeWidth;
-constexpr int kGranule = kTiling.key_granule();
+constexpr int kTileKeys = kTiling.tile_keys;
 
-#if __CUDA_ARCH__ >= 900
-constexpr bool kHasPdl = true;
-#else
-constexpr bool kHasPdl = false;
-#endif
-constexpr bool kMayCluster = kHasPdl && kTeams > 1;
+constexpr bool kMayCluster = kHopperOrLater && kTeams > 1;
 using Cluster = ClusterMerge<kTiling.inbox_states()>;
 
+// The next kernel starts this many tiles before the end, so that its prefetch keeps memory busy
+// through the merge without displacing what this one still needs.
+constexpr int kTriggerLead = 2;
+
 // Two blocks an SM, where that leaves enough registers for a lane's output and rotations.
-constexpr int kLaneState = kRowGroups * kValueColumns / 4 + (kRope ? kQkColumns / 4 : 0);
+constexpr int kLaneState = kRowGroups * kValueColumns / 4 + (kRope ? kQkColumns / 8 : 0);
 constexpr int kBlocksPerSm = kThreads <= 128 || (kLaneState <= 64 && !kVariant.modifiers) ? 2 : 1;
 
 FIL_DEVICE void prefetch(const AttentionParams& params, const RowTile& tile, KeyRange keys) {
   if (threadIdx.x < tile.rows) {
     const QueryRow row = tile.query(params, threadIdx.x);
-    for (int byte = 0; byte < kQueryBytes; byte += kCacheLine) {
-      prefetch_l2(params.q.row(row.token, row.head) + byte);
-    }
+    prefetch_l2<kQueryBytes>(params.q.row(row.token, row.head));
   }
   keys.end = min_of(keys.end, keys.begin + params.schedule.prefetch_keys);
   Stream::prefetch(params, tile.kv_head, keys);
@@ -87,28 +84,26 @@ FIL_DEVICE void prepare_queries(const AttentionParams& params, const RowTile& ti
                                 uint32_t shared) {
   constexpr int kRowLanes = 16, kWords = kQkColumns / 4;  // Words of two columns in half a row.
   constexpr int kLaneWords = ceil_div(kWords, kRowLanes);
-  const auto& table = shared_at<Rotator::Table>(shared + kRopeTable);
   for (int row = threadIdx.x / kRowLanes; row < kRows; row += kThreads / kRowLanes) {
     const int position = tile.query(params, row).token - tile.query(params, 0).token;
     const auto word = [&](int n, int half) -> uint32_t& {
       const int byte = 4 * (n * kRowLanes + threadIdx.x % kRowLanes) + half * kQkColumns;
       return shared_at<uint32_t>(shared + kQueries + Products::QueryTile::offset(row, byte));
     };
-    Rotation points[kLaneWords][2];
+    float2 low[kLaneWords], high[kLaneWords];
     float largest = 0;
     FIL_UNROLL
     for (int n = 0; n < kLaneWords; ++n) {
       const int pair = 2 * (n * kRowLanes + threadIdx.x % kRowLanes);
       if (pair >= 2 * kWords) break;
-      const float2 low = unpack<kQ>(word(n, 0)), high = unpack<kQ>(word(n, 1));
-      points[n][0] = {low.x, high.x};
-      points[n][1] = {low.y, high.y};
-      FIL_UNROLL
-      for (int i = 0; i < 2; ++i) {
-        if constexpr (kRope)
-          points[n][i] = points[n][i] * rotation_at(table.frequency[pair + i], position);
-        largest = fmaxf(largest, fmaxf(fabsf(points[n][i].cos), fabsf(points[n][i].sin)));
+      low[n] = unpack<kQ>(word(n, 0));
+      high[n] = unpack<kQ>(word(n, 1));
+      if (kRope && params.q_len > 1) {
+        rotate(low[n].x, high[n].x, rotation_at(rope_frequency(params.rope, pair), position));
+        rotate(low[n].y, high[n].y, rotation_at(rope_frequency(params.rope, pair + 1), position));
       }
+      for (float value : {low[n].x, low[n].y, high[n].x, high[n].y})
+        largest = fmaxf(largest, fabsf(value));
     }
     float factor = 1;
     if constexpr (kRescalesQueries) {
@@ -120,9 +115,8 @@ FIL_DEVICE void prepare_queries(const AttentionParams& params, const RowTile& ti
     FIL_UNROLL
     for (int n = 0; n < kLaneWords; ++n) {
       if (n * kRowLanes + threadIdx.x % kRowLanes >= kWords) break;
-      const auto& [first, second] = points[n];
-      word(n, 0) = pack<Products::kMma>(first.cos * factor, second.cos * factor);
-      word(n, 1) = pack<Products::kMma>(first.sin * factor, second.sin * factor);
+      word(n, 0) = pack<Products::kMma>(low[n].x * factor, low[n].y * factor);
+      word(n, 1) = pack<Products::kMma>(high[n].x * factor, high[n].y * factor);
     }
   }
 }
@@ -152,7 +146,7 @@ FIL_DEVICE void merge_teams(const AttentionParams& params, const RowTile& tile, 
       return state_from(shared_at<float2>(row + 4 * kValueColumns),
                         shared_at<float4>(row + vector % kRowVectors * sizeof(float4)));
     });
-    in_cluster ? cluster.send(vector, state) : writer.write(column_of(vector), state);
+    in_cluster ? cluster.submit(vector, state) : writer.write(column_of(vector), state);
   }
   if (!in_cluster) return;
   FIL_UNROLL
@@ -178,69 +172,58 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 
   // All that needs no data is done while the previous kernel still runs.
   const RowTile tile = row_tile(params, blockIdx.x);
-  LogitRules<kRowGroups, kVariant.modifiers> rules;
+  LogitRules<kRowGroups, kTileKeys, kVariant.modifiers> rules;
   Stream stream(params, shared + team * kTeamBytes);
   const auto aim = [&](Request request) {
     rules.request = request;
-    rules.keys = tile_keys(params, request, tile, kGranule);
+    rules.keys = tile_keys(params, request, tile, kTileKeys);
     stream.aim(tile.kv_head, rules.keys.any, team);
   };
   aim(guess_request(params));
-  if (kHasPdl && params.schedule.prefetch_keys > 0) prefetch(params, tile, rules.keys.any);
+  if (kHopperOrLater && params.schedule.prefetch_keys > 0) prefetch(params, tile, rules.keys.any);
 
   const bool in_cluster = kMayCluster && params.schedule.merge == SplitMerge::kCluster;
   const Cluster cluster(shared + kInbox, params.schedule.splits.value(), tile.split,
                         tile.rows * kRowVectors);
-  if (in_cluster) cluster.open_inbox();
+  if (in_cluster) cluster.open();
   const QueryRequest queries(params, tile, shared);
-  const Products products(shared + kQueries + warp_row * Products::QueryTile::kPanelBytes);
+  Products products(shared + kQueries + warp_row * Products::QueryTile::kPanelBytes);
   int heads[kRowGroups];
   FIL_UNROLL
   for (int r = 0; r < kRowGroups; ++r) {
     const QueryRow row = tile.query(params, row_in_tile(r));
     rules.set_row(params, r, {pinned(row.token), heads[r] = pinned(row.head)});
   }
-  Rotator rotator;
-  auto& rope_table = shared_at<Rotator::Table>(shared + kRopeTable);
-  const auto seed_rotator = [&](int index) {
-    const int origin = rules.request.position(tile.query(params, 0).token);
-    rotator.seed(rope_table, stream.columns(index).first + fragment_row() - origin);
-  };
+  Products::Rope rope;
   if constexpr (kRope) {
-    rope_table.fill(params.rope, Stream::kGroupStride, kThreads);
-    __syncthreads();
-    seed_rotator(0);
+    rope.fill_table(params.rope, shared + kRopeTable, kTeams * kTeamWarps);
   }
-
   OnlineSoftmax<kRowGroups> softmax;
   float value_scale;
   const auto load_scales = [&] {
     FIL_UNROLL
     for (int r = 0; r < kRowGroups; ++r) {
       rules.load_row(params, tile.kv_head, r, heads[r], tile.split == 0 && team == 0, softmax);
-      if constexpr (kRope) rules.scale[r] *= 1 / Rotator::kKeyScale;
     }
     // Many rows have no register to spare for this one, and no need to hide its load.
     if constexpr (kTeams > 1) value_scale = params.value_scale.at(0, tile.kv_head);
   };
   load_scales();
-  if (in_cluster) cluster.wait_for_inboxes();
+  if (in_cluster) wait_for_open_inboxes();
 
   // What was read from the device so far may have been stale, but is in L2 now.
   wait_for_previous_kernel();
+  const int trigger_tile = stream.tiles() - 1 - kTriggerLead;
+  if (trigger_tile <= 0) let_next_kernel_start();
   queries.start();
   if (params.kv_len) {
-    if (const Request request = load_request(params); request.kv_len != rules.request.kv_len) {
+    if (const Request request = load_request(params); request.kv_len != rules.request.kv_len)
       aim(request);
-      if constexpr (kRope) seed_rotator(0);
-    }
   }
   stream.start();
-  const int trigger_tile = max_of(stream.tiles() - params.schedule.tune[1] - 1, 0);
-  if (trigger_tile == 0) let_next_kernel_start();
   if (params.sinks || params.logit_scale.device_count || params.value_scale.device_count)
     load_scales();
-  stream.wait_for_earlier_copies();
+  stream.wait_for_oldest();
   __syncthreads();
   if (kRescalesQueries || (kRope && params.q_len > 1)) {
     prepare_queries(params, tile, shared);
@@ -253,12 +236,15 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     }
   }
 
+  const int origin = rules.request.position(tile.query(params, 0).token);
+  products.hold_queries();
   Products::Output output = {};
   for (int index = 0; index < stream.tiles(); ++index) {
     if (index == trigger_tile) let_next_kernel_start();
-    if (kRope && index > 0 && index % Rotator::kTilesPerSeed == 0) seed_rotator(index);
-    Products::Scores scores = products.scores(stream.keys(), rotator, rope_table);
-    rules.apply(params, scores, stream.columns(index), stream.last_key(index), softmax);
+    const int first_key = stream.first_key(index);
+    rules.load_mask(params, first_key);
+    Products::Scores scores = products.scores(stream.keys(), first_key - origin, rope);
+    rules.apply(params, scores, first_key, softmax);
     output.scale_rows_if_needed(softmax.rescale);
     products.accumulate_values(output, scores, stream.values());
   }
@@ -291,7 +277,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 }
 
 }  // namespace
-}  // namespace flashinfer_lite
 
-FIL_EXPORT_KERNELS(flashinfer_lite::warp_attention,
-                   flashinfer_lite::merge_splits<flashinfer_lite::kValueDim>)
+FIL_EXPORT_KERNELS(warp_attention, merge_splits<kValueDim>)
+
+}  // namespace flashinfer_lite

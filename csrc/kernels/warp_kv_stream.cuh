@@ -1,20 +1,21 @@
 // One team's K and V tiles, streamed through its ring in the order K0, V0, K1, V1, ...
 #pragma once
 
-#include "device/logits.cuh"
+#include "core/work.h"
 #include "device/shared_tile.cuh"
 
 namespace flashinfer_lite {
 
-// The teams of a block take groups of 8 keys in turn. So they all read one stretch of memory, a few
-// dozen keys already occupy them all, and a team's groups are evenly spaced, as RoPE's steps need.
+// The teams of a block take tiles in turn, so that they all read one stretch of memory.
 template <VariantKey kKey>
 class WarpKvStream {
   static constexpr AttentionVariant kVariant = variant_of<AttentionVariant>(kKey);
   static constexpr WarpTiling kTiling = warp_tiling(kVariant);
-  static constexpr int kTeams = kTiling.teams, kSlots = kTiling.slots, kKeys = kTiling.tile_keys;
-  static constexpr int kThreads = kTiling.team_warps * kWarpSize;
-  static constexpr int kSlotBytes = kTiling.slot_bytes(), kElement = kTiling.kv_bytes;
+  static constexpr int kSlots = kTiling.slots, kSlotBytes = kTiling.slot_bytes();
+  // An even number fewer, so that K and V are requested at the same points of the loop.
+  static constexpr int kShortSlots = kSlots >= 5 ? kSlots - 2 : kSlots;
+  static constexpr int kKeys = kTiling.tile_keys, kTileStride = kTiling.teams * kKeys;
+  static constexpr int kThreads = kTiling.team_warps * kWarpSize, kElement = kTiling.kv_bytes;
   static constexpr int kKeyBytes = kElement * kVariant.qk_dim();
   static constexpr int kValueBytes = kElement * min_of(kVariant.v_dim(), kTiling.value_columns);
   using KeyCopy =
@@ -24,25 +25,12 @@ class WarpKvStream {
       KeyCopy::kWidth == ValueCopy::kWidth && KeyCopy::kRowLanes == ValueCopy::kRowLanes;
 
  public:
-  static constexpr int kGroupStride = kTeams * kGroupSize, kTileStride = kTeams * kKeys;
-
   // The whole block calls this.
   static FIL_DEVICE void prefetch(const AttentionParams& params, int kv_head, KeyRange keys) {
-    if (params.schedule.tune[0] == 1) {
-      for (int key = keys.begin + threadIdx.x; key < keys.end; key += kTeams * kThreads) {
-        prefetch_l2_bulk(params.k.row(key, kv_head), kKeyBytes);
-        prefetch_l2_bulk(params.v.row(key, kv_head) + blockIdx.y * kValueBytes, kValueBytes);
-      }
-      return;
-    }
-    const int line = params.schedule.tune[0] == 2   ? 64
-                     : params.schedule.tune[0] == 3 ? 32
-                                                    : kCacheLine;
-    for (int key = keys.begin + threadIdx.x; key < keys.end; key += kTeams * kThreads) {
-      const char* k = params.k.row(key, kv_head);
-      const char* v = params.v.row(key, kv_head) + blockIdx.y * kValueBytes;
-      for (int byte = 0; byte < kKeyBytes; byte += line) prefetch_l2(k + byte);
-      for (int byte = 0; byte < kValueBytes; byte += line) prefetch_l2(v + byte);
+#pragma unroll 1
+    for (int key = keys.begin + threadIdx.x; key < keys.end; key += kTiling.threads()) {
+      prefetch_l2<kKeyBytes>(params.k.row(key, kv_head));
+      prefetch_l2<kValueBytes>(params.v.row(key, kv_head) + blockIdx.y * kValueBytes);
     }
   }
 
@@ -50,36 +38,37 @@ class WarpKvStream {
       : params_(params),
         ring_(ring),
         slot_(ring),
-        free_slot_(ring + (kSlots - 1) * kSlotBytes),
+        free_slot_(last_slot()),
         key_offset_(pinned(KeyCopy::first_offset(thread()))),
-        value_offset_(kAlike ? key_offset_ : pinned(ValueCopy::first_offset(thread()))) {}
+        value_offset_(kAlike ? key_offset_ : pinned(ValueCopy::first_offset(thread()))),
+        own_row_(pinned(KeyCopy::first_row(thread()))) {}
 
   FIL_DEVICE void aim(int kv_head, KeyRange keys, int team) {
     const auto first_byte = [&]<class Copy>(const HeadRows& rows, Copy) {
-      const int key = first_key_ + key_offset(Copy::first_row(thread()));
-      return rows.row(key, kv_head) + Copy::first_byte(thread());
+      return rows.row(first_key_ + Copy::first_row(thread()), kv_head) + Copy::first_byte(thread());
     };
-    first_key_ = keys.begin + team * kGroupSize;
+    first_key_ = keys.begin + team * kKeys;
     keys_left_ = keys.end - first_key_;
     tiles_ = ceil_div<unsigned>(max_of(keys_left_, 0), kTileStride);
-    own_row_ = pinned(KeyCopy::first_row(thread()));
     next_keys_ = pinned(first_byte(params_.k, KeyCopy{}));
     next_values_ = pinned(first_byte(params_.v, ValueCopy{}) + blockIdx.y * kValueBytes);
   }
 
   FIL_DEVICE int tiles() const { return tiles_; }
-  FIL_DEVICE KeyColumns columns(int tile) const {
-    return {first_key_ + tile * kTileStride, kGroupStride};
-  }
-  FIL_DEVICE int last_key(int tile) const { return columns(tile).first + key_offset(kKeys - 1); }
+  FIL_DEVICE int first_key(int tile) const { return first_key_ + tile * kTileStride; }
 
   FIL_DEVICE void start() {
     FIL_UNROLL
-    for (int item = 0; item < kSlots - 1; ++item) request(item % 2, ring_ + item * kSlotBytes);
+    for (int item = 0; item < kSlots - 1; ++item) {
+      if (item == kShortSlots - 1 && is_short()) break;
+      request(item % 2, ring_ + item * kSlotBytes);
+    }
   }
 
-  // Waits for the copies that were committed before start().
-  FIL_DEVICE void wait_for_earlier_copies() const { wait_for_copies<kSlots - 1>(); }
+  // Right after start(), this waits for the copies that were committed before it.
+  FIL_DEVICE void wait_for_oldest() const {
+    is_short() ? wait_for_copies<kShortSlots - 1>() : wait_for_copies<kSlots - 1>();
+  }
 
   // Each returns the address of the next tile, which stays until the other is called.
   FIL_DEVICE uint32_t keys() { return advance((kSlots - 1) % 2); }
@@ -95,17 +84,17 @@ class WarpKvStream {
   static FIL_DEVICE unsigned thread() { return threadIdx.x % kThreads; }
   static FIL_DEVICE void sync() { kThreads == kWarpSize ? __syncwarp() : __syncthreads(); }
 
-  // From a tile's first key to the key in one of its rows.
-  static FIL_DEVICE constexpr int key_offset(unsigned row) {
-    return kTeams == 1 ? row : row / kGroupSize * kGroupStride + row % kGroupSize;
+  FIL_DEVICE bool is_short() const { return kShortSlots < kSlots && params_.schedule.short_rings; }
+  FIL_DEVICE uint32_t last_slot() const {
+    return ring_ + ((is_short() ? kShortSlots : kSlots) - 1) * kSlotBytes;
   }
 
   FIL_DEVICE uint32_t advance(bool request_values) {
-    // A lone warp refills before it waits, which keeps its whole ring in flight.
+    // A lone warp refills before it waits, which can keep its whole ring in flight.
     if constexpr (kThreads == kWarpSize) {
       sync();
       request(request_values, free_slot_);
-      wait_for_copies<kSlots - 1>();
+      wait_for_oldest();
       sync();
     } else {
       wait_for_copies<kSlots - 2>();
@@ -113,7 +102,7 @@ class WarpKvStream {
       request(request_values, free_slot_);
     }
     free_slot_ = slot_;
-    slot_ = slot_ == ring_ + (kSlots - 1) * kSlotBytes ? ring_ : slot_ + kSlotBytes;
+    slot_ = slot_ == last_slot() ? ring_ : slot_ + kSlotBytes;
     return free_slot_;
   }
 
@@ -136,11 +125,9 @@ class WarpKvStream {
     const int own_left = keys_left_ - int(own_row);
     FIL_UNROLL
     for (int pass = 0; pass < Copy::kPasses; ++pass) {
-      const int key = key_offset(pass * Copy::kPassRows);
-      Copy::start(thread(), pass, shared, next, key < own_left);
-      const int next_key =
-          pass + 1 < Copy::kPasses ? key_offset((pass + 1) * Copy::kPassRows) : kTileStride;
-      next += (next_key - key) * stride;
+      const int row = pass * Copy::kPassRows;
+      Copy::start(thread(), pass, shared, next, row < own_left);
+      next += (pass + 1 < Copy::kPasses ? Copy::kPassRows : kTileStride - row) * stride;
       asm("" : "+l"(next));  // One running pointer, not one for each pass.
     }
   }

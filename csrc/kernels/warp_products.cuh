@@ -30,7 +30,7 @@ struct WarpProducts {
   using ValueTile = SharedTile<kTiling.tile_keys, kTiling.kv_bytes * kTiling.value_columns>;
   using Scores = Fragment<kRowGroups, kKeyGroups>;
   using Output = Fragment<kRowGroups, kValueGroups>;
-  using Rotator = KeyRotator<kMma, kTiling.qk_columns / 2, kFp8>;
+  using Rope = OperandRope<kMma, kHalfSteps, kFp8>;
   using Operand = Vector<uint32_t, 2>;
 
   // `queries` points at the warp's first row.
@@ -44,31 +44,20 @@ struct WarpProducts {
     value_offset_ = pinned(ValueTile::offset(lane % 16, kFp8 ? 0 : lane / 16 * 16));
   }
 
-  FIL_DEVICE Scores scores(uint32_t keys, Rotator& rotator,
-                           const typename Rotator::Table& table) const {
-    keys += key_offset_;
-    Scores sum = {};
-    float low_only[kKeyGroups][2] = {}, high_only[kKeyGroups][2] = {}, high_sum[kKeyGroups][2] = {};
+  // Once the queries are in shared memory. Where registers allow, they move there.
+  FIL_DEVICE void hold_queries() {
     FIL_UNROLL
-    for (int step = 0; step < kHalfSteps; ++step) {
-      Operand low[kKeyGroups], high[kKeyGroups];
-      load_keys(keys, step, low);
-      load_keys(keys, step + kHalfSteps, high);
-      if constexpr (kRope) rotator.rotate(table, step, low, high);
-      if constexpr (kRowGroups == 1) {
-        const auto both_halves = load_queries(0, step);
-        FIL_UNROLL
-        for (int g = 0; g < kKeyGroups; ++g) {
-          mma<kMma>(sum.at[0][g], low_only[g], both_halves, low[g]);
-          mma<kMma>(high_only[g], high_sum[g], both_halves, high[g]);
-        }
-      } else {
-        accumulate_scores(sum, step, low);
-        accumulate_scores(sum, step + kHalfSteps, high);
-      }
-    }
-    if constexpr (kRowGroups == 1) {
-      sum.for_each([&](float& score, int, int g, int i) { score += high_sum[g][i]; });
+    for (int step = 0; kHoldsQueries && step < kHalfSteps; ++step)
+      held_queries_[step] = load_queries(0, step);
+  }
+
+  // `position` is that of the first key, counted from the first query of the block.
+  FIL_DEVICE Scores scores(uint32_t keys, int position, const Rope& rope) const {
+    Scores sum = {};
+    FIL_UNROLL
+    for (int g = 0; g < kKeyGroups; g += kSpanGroups) {
+      add_span(sum, g, keys + key_offset_ + g * KeyTile::kGroupBytes, position + g * kGroupSize,
+               rope);
     }
     return sum;
   }
@@ -123,13 +112,60 @@ struct WarpProducts {
   }
 
  private:
-  FIL_DEVICE void accumulate_scores(Scores& sum, int step,
-                                    const Operand (&keys)[kKeyGroups]) const {
+  static constexpr bool kHoldsQueries = kRowGroups == 1 && kHalfSteps <= 8;
+  // Key groups that meet the same queries.
+  static constexpr int kSpanGroups = kRope ? 2 : kKeyGroups;
+
+  FIL_DEVICE void add_span(Scores& sum, int first_group, uint32_t keys, int position,
+                           const Rope& rope) const {
+    typename Rope::Spread back;
+    if constexpr (kRope) back = rope.at(-position);
+    float high_sum[kSpanGroups][2] = {}, discarded[2][kSpanGroups][2] = {};
     FIL_UNROLL
-    for (int r = 0; r + 1 < kRowGroups; r += 2) {
-      const auto rows = load_queries(r, step);
+    for (int step = 0; step < kHalfSteps; ++step) {
+      Operand low[kSpanGroups], high[kSpanGroups];
+      load_keys(keys, step, low);
+      load_keys(keys, step + kHalfSteps, high);
+      typename Rope::Turns query_turns;
+      if constexpr (kRope) {
+        query_turns = back.of_step(step);
+        FIL_UNROLL
+        for (int g = 0; g < kSpanGroups; ++g) {
+          const auto turns = rope.of_key(g, step);
+          for (int reg : {0, 1}) turns[reg].apply(low[g][reg], high[g][reg]);
+        }
+      }
+      if constexpr (kRowGroups == 1) {
+        auto q = kHoldsQueries ? held_queries_[step] : load_queries(0, step);
+        if constexpr (kRope) {
+          for (int reg : {0, 1}) query_turns[reg].apply(q[2 * reg], q[2 * reg + 1]);
+        }
+        FIL_UNROLL
+        for (int g = 0; g < kSpanGroups; ++g) {
+          mma<kMma>(sum.at[0][first_group + g], discarded[0][g], q, low[g]);
+          mma<kMma>(discarded[1][g], high_sum[g], q, high[g]);
+        }
+      } else {
+        FIL_UNROLL
+        for (int r = 0; r < kRowGroups; r += 2) {
+          auto q_low = load_queries(r, step), q_high = load_queries(r, step + kHalfSteps);
+          if constexpr (kRope) {
+            for (int i : {0, 1, 2, 3}) query_turns[i / 2].apply(q_low[i], q_high[i]);
+          }
+          FIL_UNROLL
+          for (int g = 0; g < kSpanGroups; ++g) {
+            auto &top = sum.at[r][first_group + g], &bottom = sum.at[r + 1][first_group + g];
+            mma<kMma>(top, bottom, q_low, low[g]);
+            mma<kMma>(top, bottom, q_high, high[g]);
+          }
+        }
+      }
+    }
+    if constexpr (kRowGroups == 1) {
       FIL_UNROLL
-      for (int g = 0; g < kKeyGroups; ++g) mma<kMma>(sum.at[r][g], sum.at[r + 1][g], rows, keys[g]);
+      for (int g = 0; g < kSpanGroups; ++g) {
+        for (int i : {0, 1}) sum.at[0][first_group + g][i] += high_sum[g][i];
+      }
     }
   }
 
@@ -146,9 +182,9 @@ struct WarpProducts {
     }
   }
 
-  static FIL_DEVICE void load_keys(uint32_t keys, int step, Operand (&operands)[kKeyGroups]) {
+  static FIL_DEVICE void load_keys(uint32_t keys, int step, Operand (&operands)[kSpanGroups]) {
     FIL_UNROLL
-    for (int g = 0; g < kKeyGroups; g += 2) {
+    for (int g = 0; g < kSpanGroups; g += 2) {
       const auto m = load_matrices<kFp8 ? 2 : 4, false>(KeyTile::shift(keys, step * kStepBytes) +
                                                         g * KeyTile::kGroupBytes);
       if constexpr (kFp8) {
@@ -176,6 +212,7 @@ struct WarpProducts {
 
   // What this lane reads first: an address, and two offsets within a tile.
   uint32_t queries_, key_offset_, value_offset_;
+  Vector<uint32_t, 4> held_queries_[kHalfSteps];
 };
 
 }  // namespace flashinfer_lite

@@ -39,7 +39,9 @@ void check_tensors(const AttentionArguments& in, AttentionProblem& problem) {
   check_rank(q, in.decode ? 2 : 3, in.decode ? "[heads, head_dim]" : "[queries, heads, head_dim]");
   check_rank(k, 3, kv_axes);
   check_rank(v, 3, kv_axes);
-  check_dtype(q, {DType::kFloat16, DType::kBFloat16});
+  if (in.decode) check_dtype(q, {DType::kFloat16, DType::kBFloat16});
+  check_dtype(q, {DType::kFloat16, DType::kBFloat16, DType::kE4M3, DType::kE5M2});
+  if (is_fp8(q.dtype)) check_dtype(k, {q.dtype});
   check_dtype(k, {q.dtype, DType::kE4M3, DType::kE5M2});
   check_dtype(v, {k.dtype});
   check_shape(k, {k.sizes[0], k.sizes[1], q.sizes.back()});
@@ -125,12 +127,15 @@ void check_logits(const AttentionArguments& in, AttentionProblem& problem) {
   }
 }
 
-void check_scales(const AttentionArguments& in, int qk_dim, AttentionParams& params) {
+void check_scales(const AttentionArguments& in, AttentionProblem& problem) {
+  AttentionParams& params = problem.params;
   if (in.sm_scale) {
     multiply_by(params.logit_scale, *in.sm_scale);
   } else {
-    params.logit_scale.host = float(1 / std::sqrt(double(qk_dim)));
+    params.logit_scale.host = float(1 / std::sqrt(double(problem.variant.qk_dim())));
   }
+  if (problem.variant.rope)
+    multiply_by(params.logit_scale, {"sm_scale", 1 / (kRopeShrink * kRopeShrink)});
   multiply_by(params.logit_scale, in.q_scale);
   multiply_by(params.logit_scale, in.k_scale);
   multiply_by(params.logit_scale, in.scale_q, params.query_heads, 0);
@@ -140,8 +145,8 @@ void check_scales(const AttentionArguments& in, int qk_dim, AttentionParams& par
 }
 
 void check_results(const AttentionArguments& in, int v_dim, AttentionParams& params) {
-  if (in.o_dtype && !is_16_bit(*in.o_dtype)) {
-    fail<TypeError>("o_dtype is ", *in.o_dtype, "; expected float16 or bfloat16");
+  if (is_fp8(in.q.dtype) && !in.o_dtype && !in.out) {
+    fail("o_dtype is None, and q is ", in.q.dtype, "; expected torch.float16 or torch.bfloat16");
   }
   params.out_type = in.o_dtype.value_or(in.out ? in.out.dtype : in.q.dtype);
   const int64_t axes[] = {params.q_len, params.query_heads, v_dim};
@@ -165,8 +170,8 @@ void check_results(const AttentionArguments& in, int v_dim, AttentionParams& par
 
 AttentionVariant attention_variant(DType q, DType kv, int64_t qk_dim, int64_t v_dim, bool rope,
                                    bool modifiers) {
-  if (!is_16_bit(q) || (kv != q && !is_fp8(kv))) {
-    fail("q is ", q, " and k is ", kv, "; expected a 16-bit q, and k of its type or fp8");
+  if (is_fp8(q) ? kv != q : !is_16_bit(q) || (kv != q && !is_fp8(kv))) {
+    fail("q is ", q, " and k is ", kv, "; expected one 16-bit or fp8 type, or 16-bit q with fp8 k");
   }
   const int multiple = kVectorBytes / bytes_of(kv);
   if (qk_dim <= 0 || qk_dim % multiple != 0 || (qk_dim > 256 && qk_dim != 512)) {
@@ -203,7 +208,7 @@ AttentionProblem check_attention(const AttentionArguments& in) {
   check_tensors(in, problem);
   check_visibility(in, problem.params);
   check_logits(in, problem);
-  check_scales(in, problem.variant.qk_dim(), problem.params);
+  check_scales(in, problem);
   check_results(in, problem.variant.v_dim(), problem.params);
   check_output(in.out, tensors);
   check_output(in.lse, tensors);

@@ -24,7 +24,7 @@ struct AttentionArguments {
   TensorView out, lse;
 };
 
-// The planner fills in variant.family, variant.compact and params.schedule.
+// The variant describes the arguments. The planner derives those of its kernels from it.
 struct AttentionProblem {
   AttentionVariant variant;
   AttentionParams params;

@@ -1,16 +1,47 @@
 #include "plan/attention_plan.h"
 
 #include <algorithm>
+#include <utility>
 
-#include "core/warp_tiling.h"
-#include "core/work.h"
+#include "core/convert_params.h"
+#include "core/hopper_tiling.h"
+#include "plan/splits.h"
 
 namespace flashinfer_lite {
 namespace {
 
-constexpr int kMostSplits = kWarpSize * kMergeBatch;  // What the merge kernel loads in one trip.
+// What memory delivers between the end of one kernel's loads and the start of the next one's.
+constexpr int kPrefetchBytes = 4 << 20;
 
-AttentionVariant warp_variant(AttentionVariant variant, int rows, const Gpu& gpu) {
+// Which of Q, K and V go through the convert kernel first.
+struct Conversion {
+  bool q, k, v;
+};
+
+struct KernelChoices {
+  AttentionVariant attend;
+  Conversion conversion;
+};
+
+bool hopper_can_serve(AttentionVariant variant, const Gpu& gpu) {
+  return gpu.capability == 90 && gpu.shared_memory >= kHopperSharedMemory &&
+         variant.qk_dim() <= 256;
+}
+
+// It has no RoPE and no widening. Both are done once beforehand, not again for each tile of rows.
+KernelChoices hopper_kernels(AttentionVariant variant) {
+  const bool keeps_fp8 = is_fp8(variant.q) && !variant.rope;
+  const Conversion conversion{variant.rope, variant.rope || (is_fp8(variant.kv) && !keeps_fp8),
+                              is_fp8(variant.kv)};
+  variant.family = Family::kHopper;
+  variant.q = variant.kv = keeps_fp8 ? variant.q : converted_type(variant);
+  variant.rope = false;
+  return {variant, conversion};
+}
+
+KernelChoices warp_kernels(AttentionVariant variant, int rows, const Gpu& gpu) {
+  const Conversion conversion{is_fp8(variant.q), false, false};
+  variant.q = converted_type(variant);
   // Only the plain kernel has registers for 32 rows a warp.
   const bool may_take_128 = variant.v_dim() <= 128 && !variant.rope && !variant.modifiers;
   variant.family = rows <= 8                     ? Family::kWarpRows8
@@ -18,50 +49,68 @@ AttentionVariant warp_variant(AttentionVariant variant, int rows, const Gpu& gpu
                    : rows <= 64 || !may_take_128 ? Family::kWarpRows64
                                                  : Family::kWarpRows128;
   variant.compact = warp_tiling(variant).shared_bytes(false) > gpu.shared_memory;
-  return variant;
+  return {variant, conversion};
 }
 
-// The most keys that a tile of rows can see.
-int longest_range(const AttentionParams& params, int tile_rows) {
+KernelChoices choose_kernels(AttentionVariant variant, int rows, const Gpu& gpu,
+                             KernelChoice wish) {
+  // A conversion moves the keys three times, which takes this many rows to earn back.
+  const int most_warp_rows = variant.rope || is_fp8(variant.kv) ? 128 : 16;
+  const bool prefers_hopper =
+      wish == KernelChoice::kAny ? rows > most_warp_rows : wish == KernelChoice::kHopper;
+  return prefers_hopper && hopper_can_serve(variant, gpu) ? hopper_kernels(variant)
+                                                          : warp_kernels(variant, rows, gpu);
+}
+
+AttentionVariant convert_variant(AttentionVariant given, AttentionVariant attend) {
+  return {Family::kConvert, given.q,        given.kv,
+          given.qk_octets,  given.v_octets, given.rope && !attend.rope};
+}
+
+int64_t reserve_scratch(AttentionPlan& plan, int64_t bytes) {
+  constexpr int64_t kAlignment = 256;
+  return std::exchange(plan.scratch_bytes, plan.scratch_bytes + round_up(bytes, kAlignment));
+}
+
+void plan_conversion(const AttentionProblem& problem, const KernelChoices& kernels,
+                     AttentionPlan& plan) {
+  const AttentionParams& params = problem.params;
+  const AttentionVariant given = problem.variant;
+  const struct {
+    bool is_converted;
+    int64_t tokens, heads, dim;
+  } tensors[] = {{kernels.conversion.q, params.q_len, params.query_heads, given.qk_dim()},
+                 {kernels.conversion.k, params.kv_capacity, params.kv_heads, given.qk_dim()},
+                 {kernels.conversion.v, params.kv_capacity, params.kv_heads, given.v_dim()}};
+  int64_t blocks = 0;
+  for (int i = 0; i < 3; ++i) {
+    if (const auto [is_converted, tokens, heads, dim] = tensors[i]; is_converted) {
+      const int64_t head_sets = tokens * ceil_div<int64_t>(heads, kConvertHeads);
+      if (head_sets > INT32_MAX)
+        fail("k has ", tokens, " keys of ", heads, " heads; expected under 2^33 in all");
+      blocks += ceil_div<int64_t>(head_sets * (dim / 2 / convert_width(dim)), kConvertThreads);
+      plan.converted_at[i] = reserve_scratch(plan, tokens * heads * dim * 2);
+    }
+    plan.convert_block_ends[i] = int(blocks);
+  }
+  plan.convert = {.variant = key_of(convert_variant(given, kernels.attend)),
+                  .grid = {int(blocks), 1},
+                  .block = {kConvertThreads, 1}};
+}
+
+UnsplitWork unsplit_work(const AttentionParams& params, AttentionVariant variant, int tile_rows,
+                         int slices) {
   const Request request{params.q_len, params.kv_capacity};
-  if (!params.causal) return visible_keys(params, request, 0).size();
-  const int last = params.q_len - 1;
-  const int first = max_of(last - tile_rows / params.group.value() - 1, 0);
-  return params.kv_capacity - visible_keys(params, request, first).begin;
-}
-
-int heads_that_stay_in_l2(int kv_heads, int64_t bytes_per_head, const Gpu& gpu) {
-  int heads = kv_heads;
-  while (heads > 1 && (heads * bytes_per_head > gpu.l2_bytes * 2LL / 3 || kv_heads % heads != 0)) {
-    --heads;
-  }
-  return heads;
-}
-
-struct Splitting {
-  int splits;
-  SplitMerge merge;
-};
-
-// Few rows: time is memory latency and bandwidth, so spread the keys over all SMs.
-Splitting split_for_bandwidth(int blocks, int keys, int key_bytes, const WarpTiling& tiling,
-                              bool may_cluster, const Gpu& gpu) {
-  const int keys_per_trip = tiling.teams * tiling.tile_keys;
-  const int useful = ceil_div(max_of(keys, 1), keys_per_trip);
-  const int splits = clamp_to(gpu.sm_count / blocks, 1, min_of(useful, kMostSplits));
-  const int cluster = int(min_of(std::bit_floor(unsigned(max_of(gpu.sm_count / blocks, 1))),
-                                 std::bit_ceil(unsigned(min_of(useful, kLargestCluster)))));
-  if (may_cluster && (keys <= 2048 || 10 * cluster >= 9 * splits)) {
-    return {cluster, SplitMerge::kCluster};
-  }
-  return {splits, SplitMerge::kKernel};
-}
-
-// Many rows: time is arithmetic, and a split must save more of it than the merge costs.
-Splitting split_for_arithmetic(int blocks, int keys, const Gpu& gpu) {
-  constexpr int kFewestKeys = 256;
-  return {clamp_to(min_of(2 * gpu.sm_count / blocks, keys / kFewestKeys), 1, kMostSplits),
-          SplitMerge::kKernel};
+  const int tile_tokens = min_of(ceil_div(tile_rows, params.group.value()), params.q_len);
+  const auto keys_from = [&](int token) {
+    return KeyRange{visible_keys(params, request, token).begin,
+                    visible_keys(params, request, token + tile_tokens - 1).end}
+        .size();
+  };
+  const int first = keys_from(0), last = keys_from(params.q_len - tile_tokens);
+  return {ceil_div(params.q_len * params.group.value(), tile_rows) * params.kv_heads * slices,
+          max_of(first, last), min_of(first, last),
+          (variant.qk_dim() + variant.v_dim()) * bytes_of(variant.kv)};
 }
 
 Splitting follow_wishes(Splitting choice, const PlanWishes& wishes, bool may_cluster, int blocks) {
@@ -75,75 +124,131 @@ Splitting follow_wishes(Splitting choice, const PlanWishes& wishes, bool may_clu
   return choice.splits > 1 ? choice : Splitting{1, SplitMerge::kNone};
 }
 
+Schedule make_schedule(const AttentionParams& params, const UnsplitWork& work, int tile_rows,
+                       Splitting splitting, const Gpu& gpu, const PlanWishes& wishes) {
+  const auto [splits, merge] = splitting;
+  const int row_tiles = ceil_div(params.q_len * params.group.value(), tile_rows);
+  const int64_t reused_bytes = row_tiles > 1 ? int64_t{work.longest_keys} * work.key_bytes : 0;
+  const int64_t l2_share = wishes.tune[4] ? wishes.tune[4] * (1LL << 20) : gpu.l2_bytes / 2;
+  int section_heads = params.kv_heads;
+  while (section_heads > 1 &&
+         (section_heads * reused_bytes > l2_share || params.kv_heads % section_heads != 0)) {
+    --section_heads;
+  }
+  const int prefetch_bytes = wishes.tune[1]                  ? wishes.tune[1] * 1024
+                             : merge == SplitMerge::kCluster ? kPrefetchBytes / 2
+                                                             : kPrefetchBytes;
+  return {
+      .splits = FastDivisor(splits),
+      .section_heads = FastDivisor(section_heads),
+      .row_tiles = FastDivisor(row_tiles),
+      .last_section = params.kv_heads / section_heads - 1,
+      .tile_rows = tile_rows,
+      .items = row_tiles * params.kv_heads * splits,
+      .prefetch_keys = prefetch_bytes / work.key_bytes / (work.blocks * splits),
+      .merge = merge,
+      .merge_lanes_log2 =
+          uint8_t(std::bit_width(unsigned(ceil_div(min_of(splits, kMostSplits), kMergeBatch) - 1))),
+  };
+}
+
+Launch plan_warp(AttentionParams& params, AttentionVariant variant, const Gpu& gpu,
+                 const PlanWishes& wishes) {
+  const WarpTiling tiling = warp_tiling(variant);
+  const int slices = ceil_div(variant.v_dim(), tiling.value_columns);
+  const UnsplitWork work = unsplit_work(params, variant, tiling.rows(), slices);
+  const bool few_rows = tiling.teams > 1;
+  const bool may_cluster =
+      few_rows && gpu.has_clusters() && tiling.shared_bytes(true) <= gpu.shared_memory;
+  const Splitting splitting =
+      follow_wishes(few_rows ? split_for_bandwidth(work, tiling, may_cluster, gpu)
+                             : split_for_arithmetic(work, 2 * gpu.sm_count),
+                    wishes, may_cluster, work.blocks);
+  params.schedule = make_schedule(params, work, tiling.rows(), splitting, gpu, wishes);
+
+  const bool in_cluster = splitting.merge == SplitMerge::kCluster;
+  const int blocks = work.blocks * splitting.splits;
+  params.schedule.short_rings = wishes.tune[5] ? wishes.tune[5] - 1 : blocks > gpu.sm_count * 3 / 4;
+  // Behind a kernel that is still draining, blocks would pair up on the SMs that free up first and
+  // leave others idle. Asking for over half of an SM's shared memory gives each its own.
+  const bool takes_own_sm =
+      few_rows && gpu.has_pdl() && splitting.merge == SplitMerge::kKernel && blocks <= gpu.sm_count;
+  return {.variant = key_of(variant),
+          .kernel = kAttend,
+          .grid = {params.schedule.items, slices},
+          .block = {tiling.threads(), 1},
+          .shared_bytes = max_of(tiling.shared_bytes(in_cluster),
+                                 takes_own_sm ? gpu.shared_memory / 2 + 1024 : 0),
+          .cluster = in_cluster ? splitting.splits : 1};
+}
+
+Launch plan_hopper(AttentionParams& params, AttentionVariant variant, const Gpu& gpu,
+                   const PlanWishes& wishes) {
+  // A pair of blocks that shares its loads halves the traffic from L2.
+  const int cluster = wishes.tune[2]                                             ? wishes.tune[2]
+                      : wishes.merge == SplitMerge::kCluster && gpu.sm_count > 1 ? 2
+                                                                                 : 1;
+  const int workers = gpu.sm_count / cluster, tile_rows = cluster * kHopperRows;
+  const UnsplitWork work = unsplit_work(params, variant, tile_rows, 1);
+  const Splitting splitting =
+      follow_wishes(split_for_arithmetic(work, workers), wishes, false, work.blocks);
+  params.schedule = make_schedule(params, work, tile_rows, splitting, gpu, wishes);
+  return {.variant = key_of(variant),
+          .kernel = kAttend,
+          .grid = {min_of(params.schedule.items, workers) * cluster, 1},
+          .block = {kHopperThreads, 1},
+          .shared_bytes = hopper_tiling(variant).shared_bytes(),
+          .cluster = cluster};
+}
+
 void plan_merge_kernel(const AttentionProblem& problem, AttentionPlan& plan) {
   const AttentionParams& params = problem.params;
   const int64_t rows = int64_t{params.q_len} * params.query_heads;
+  const int64_t states = rows * params.schedule.splits.value();
   const int64_t threads = rows * problem.variant.v_dim() / kMergeWidth
                           << params.schedule.merge_lanes_log2;
-  plan.partial_states = rows * params.schedule.splits.value();
-  plan.scratch_bytes = plan.partial_states * (problem.variant.v_dim() + 2) * sizeof(float);
+  plan.partial_values_at = reserve_scratch(plan, states * problem.variant.v_dim() * sizeof(float));
+  plan.partial_stats_at = reserve_scratch(plan, states * 2 * sizeof(float));
   plan.merge_splits = {.variant = plan.attend.variant,
                        .kernel = kMergeSplits,
                        .grid = {int(ceil_div<int64_t>(threads, kMergeThreads)), 1},
                        .block = {kMergeThreads, 1}};
 }
 
+bool converts(const KernelChoices& kernels) {
+  return kernels.conversion.q || kernels.conversion.k || kernels.conversion.v;
+}
+
 }  // namespace
 
 AttentionPlan plan_attention(AttentionProblem& problem, const Gpu& gpu, const PlanWishes& wishes) {
   AttentionParams& params = problem.params;
-  const int rows = params.q_len * params.group.value();
-  if (rows == 0) return {};
-  problem.variant = warp_variant(problem.variant, rows, gpu);
-  problem.variant.compact |= wishes.tune[0] << 1;
-  const AttentionVariant variant = problem.variant;
-  const WarpTiling tiling = warp_tiling(variant);
-
-  const int row_tiles = ceil_div(rows, tiling.rows());
-  const int value_slices = ceil_div(variant.v_dim(), tiling.value_columns);
-  const int blocks = row_tiles * params.kv_heads * value_slices;
-  const int keys = longest_range(params, tiling.rows());
-  const int key_bytes = (variant.qk_dim() + variant.v_dim()) * tiling.kv_bytes;
-  const bool few_rows = tiling.teams > 1;
-  const bool may_cluster =
-      few_rows && gpu.has_clusters() && tiling.shared_bytes(true) <= gpu.shared_memory;
-  const auto [splits, merge] = follow_wishes(
-      few_rows ? split_for_bandwidth(blocks, keys, key_bytes, tiling, may_cluster, gpu)
-               : split_for_arithmetic(blocks, keys, gpu),
-      wishes, may_cluster, blocks);
-
-  const int64_t bytes_per_head = row_tiles > 1 ? int64_t{keys} * key_bytes : 0;
-  const int prefetch_bytes = wishes.tune[1] ? wishes.tune[1] * 1024 : 8 << 20;
-  params.schedule = {
-      .splits = FastDivisor(splits),
-      .section_heads = FastDivisor(heads_that_stay_in_l2(params.kv_heads, bytes_per_head, gpu)),
-      .row_tiles = FastDivisor(row_tiles),
-      .tile_rows = tiling.rows(),
-      .items = row_tiles * params.kv_heads * splits,
-      .prefetch_keys = prefetch_bytes / key_bytes / blocks / splits,
-      .merge = merge,
-      .merge_lanes_log2 =
-          uint8_t(std::bit_width(unsigned(ceil_div(min_of(splits, kMostSplits), kMergeBatch) - 1))),
-      .tune = {wishes.tune[2], wishes.tune[3], wishes.tune[4]},
-  };
-
   AttentionPlan plan;
-  plan.attend = {.variant = key_of(variant),
-                 .kernel = kAttend,
-                 .grid = {params.schedule.items, value_slices},
-                 .block = {tiling.threads(), 1},
-                 .shared_bytes = tiling.shared_bytes(merge == SplitMerge::kCluster),
-                 .cluster = merge == SplitMerge::kCluster ? splits : 1};
-  if (merge == SplitMerge::kKernel) plan_merge_kernel(problem, plan);
+  const int rows = params.q_len * params.group.value();
+  if (rows == 0) return plan;
+  // The copy engine cannot describe an empty tensor.
+  KernelChoices kernels = choose_kernels(
+      problem.variant, rows, gpu, params.kv_capacity > 0 ? wishes.kernel : KernelChoice::kWarp);
+  kernels.attend.compact |= wishes.tune[0] << 1;
+  if (converts(kernels)) plan_conversion(problem, kernels, plan);
+  plan.attend = kernels.attend.family == Family::kHopper
+                    ? plan_hopper(params, kernels.attend, gpu, wishes)
+                    : plan_warp(params, kernels.attend, gpu, wishes);
+  if (params.schedule.merge == SplitMerge::kKernel) plan_merge_kernel(problem, plan);
   return plan;
 }
 
 std::vector<VariantKey> attention_variants(AttentionVariant variant, const Gpu& gpu) {
   std::vector<VariantKey> keys;
-  for (int rows : {8, 16, 64, 128}) {
-    const VariantKey key = key_of(warp_variant(variant, rows, gpu));
-    if (std::ranges::find(keys, key) == keys.end()) keys.push_back(key);
+  for (KernelChoice wish : {KernelChoice::kWarp, KernelChoice::kHopper}) {
+    for (int rows : {8, 16, 64, 128}) {
+      const KernelChoices kernels = choose_kernels(variant, rows, gpu, wish);
+      keys.push_back(key_of(kernels.attend));
+      if (converts(kernels)) keys.push_back(key_of(convert_variant(variant, kernels.attend)));
+    }
   }
+  std::ranges::sort(keys);
+  keys.erase(std::ranges::unique(keys).begin(), keys.end());
   return keys;
 }
 

@@ -19,12 +19,14 @@ struct PlanWishes {
 };
 
 struct AttentionPlan {
-  Launch attend, merge_splits;
-  int64_t partial_states = 0;  // Output rows times splits, when they meet in scratch memory.
+  Launch convert, attend, merge_splits;  // In this order; the first and last are mostly empty.
+  int convert_block_ends[3] = {};
+  // Where each part of the scratch memory starts: converted Q, K and V, and the splits' states.
+  int64_t converted_at[3] = {}, partial_values_at = 0, partial_stats_at = 0;
   int64_t scratch_bytes = 0;
 };
 
-// Depends on shapes alone, never on device memory. Completes `problem`.
+// Depends on shapes alone, never on device memory. Fills in the problem's schedule.
 AttentionPlan plan_attention(AttentionProblem& problem, const Gpu& gpu,
                              const PlanWishes& wishes = {});
 

@@ -11,12 +11,12 @@ std::string tag(DType type) {
   return kTags[int(type)];
 }
 
-std::string attention_tags(AttentionVariant variant, int rows) {
+std::string attention_tags(AttentionVariant variant) {
   std::string tags = tag(variant.q) + (variant.kv != variant.q ? tag(variant.kv) : "");
   tags += "_d" + std::to_string(variant.qk_dim());
   if (variant.v_dim() != variant.qk_dim()) tags += "_v" + std::to_string(variant.v_dim());
-  return tags + "_rows" + std::to_string(rows) + (variant.rope ? "_rope" : "") +
-         (variant.modifiers ? "_modifiers" : "") + (variant.compact ? "_compact" : "");
+  return tags + (variant.rope ? "_rope" : "") + (variant.modifiers ? "_modifiers" : "") +
+         (variant.compact ? "_compact" : "");
 }
 
 std::string norm_tags(NormVariant variant) {
@@ -51,14 +51,19 @@ LibrarySpec library_spec(VariantKey key, int capability) {
     return LibrarySpec{unit + tags, "kernels/" + unit + ".cu", key,
                        std::to_string(capability) + (capability == 90 ? "a" : "")};
   };
-  switch (variant_of<MergeVariant>(key).family) {
+  const auto attention = variant_of<AttentionVariant>(key);
+  switch (attention.family) {
     case Family::kNorm:
       return spec("norm", norm_tags(variant_of<NormVariant>(key)));
     case Family::kMergeStates:
       return spec("merge_states", tag(variant_of<MergeVariant>(key).values));
+    case Family::kConvert:
+      return spec("convert", attention_tags(attention));
+    case Family::kHopper:
+      return spec("hopper_attention", attention_tags(attention));
     default:
-      const auto variant = variant_of<AttentionVariant>(key);
-      return spec("warp_attention", attention_tags(variant, warp_tiling(variant).rows()));
+      return spec("warp_attention", attention_tags(attention) + "_rows" +
+                                        std::to_string(warp_tiling(attention).rows()));
   }
 }
 

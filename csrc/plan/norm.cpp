@@ -114,20 +114,15 @@ NormPlan plan_norm(const NormArguments& in, const Gpu& gpu, const int* tune) {
   const int vector = kVectorBytes / bytes_of(in.input.dtype);
   const int vectors = params.width / vector;
   Launch& launch = plan.launch;
-  int threads;
+  int threads = kMostNormThreads;
   if (!allows_vectors(in, vector)) {
     launch.kernel = kScalarLoop;
-    threads = min_of(threads_for(ceil_div(params.width, 4)), most_norm_threads(0));
-  } else if (vectors > 4 * most_norm_threads(4)) {
+    threads = min_of(threads, threads_for(ceil_div(params.width, 4)));
+  } else if (vectors > kHeldVectors * threads) {
     launch.kernel = kVectorLoop;
-    threads = most_norm_threads(0);
   } else {
-    // Few rows finish soonest when spread thin; many need more bytes in flight per thread.
-    const bool fills_gpu = int64_t{params.rows} * vectors > 1024LL * gpu.sm_count;
-    int each = fills_gpu ? (vectors >= 32 ? 4 : 2) : vectors > 1024 ? 4 : vectors > 512 ? 2 : 1;
-    if (tune[0] && vectors <= tune[0] * most_norm_threads(tune[0])) each = tune[0];
-    launch.kernel = each == 1 ? kOneVector : each == 2 ? kTwoVectors : kFourVectors;
-    threads = threads_for(ceil_div(vectors, each));
+    launch.kernel = kRowInRegisters;
+    threads = threads_for(ceil_div(vectors, tune[0] == 1 && vectors <= 1024 ? 1 : kHeldVectors));
   }
   const int block_rows = threads <= kWarpSize ? (tune[2] ? tune[2] : 128) / threads : 1;
   launch.variant = key_of(NormVariant{
@@ -135,6 +130,13 @@ NormPlan plan_norm(const NormArguments& in, const Gpu& gpu, const int* tune) {
   launch.grid[0] = int(ceil_div<int64_t>(params.rows, block_rows));
   launch.block[0] = threads;
   launch.block[1] = block_rows;
+  if (tune[3]) {
+    launch.kernel = kRowInCluster;
+    launch.cluster = launch.grid[0] = tune[3];
+    launch.grid[1] = params.rows;
+    launch.block[0] = round_up(ceil_div(threads, tune[3]), kWarpSize);
+    launch.block[1] = 1;
+  }
   params.prefetch_blocks = tune[1] ? tune[1] : gpu.sm_count * 2048 / (threads * block_rows);
   return plan;
 }

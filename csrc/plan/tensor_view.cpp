@@ -96,7 +96,6 @@ void check_dtype(const TensorView& tensor, std::initializer_list<DType> accepted
   if (std::ranges::find(accepted, tensor.dtype) != accepted.end()) return;
   std::string names;
   for (DType type : accepted) {
-    if (names.ends_with(name_of(type)) && type == *accepted.begin()) continue;
     names.append(names.empty() ? "" : " or ").append(name_of(type));
   }
   fail<TypeError>(tensor.name, " has dtype ",

@@ -37,4 +37,11 @@ inline void check_cuda(CUresult status, const char* action) {
   fail<std::runtime_error>("CUDA error while ", action, ": ", text ? text : "unknown");
 }
 
+// A new thread has a current device, but no context until its first call into the runtime.
+inline void ensure_context(int device) {
+  CUcontext context = nullptr;
+  check_cuda(FIL_DRIVER(cuCtxGetCurrent)(&context), "reading the current context");
+  if (!context) check_cuda(cudaSetDevice(device), "selecting the device");
+}
+
 }  // namespace flashinfer_lite

@@ -48,7 +48,7 @@ Library load_library(VariantKey key, const Gpu& gpu) {
     if (gpu.has_clusters()) set(CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1);
     // Kernels share an SM only if they agree on how its memory is divided.
     const Family family = variant_of<MergeVariant>(key).family;
-    if (family != Family::kNorm && family != Family::kMergeStates) {
+    if (family <= Family::kHopper) {
       set(CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, CU_SHAREDMEM_CARVEOUT_MAX_SHARED);
     }
   }
@@ -66,13 +66,6 @@ CUfunction find_kernel(const Launch& shape, int device_index) {
   const Library library = load_library(shape.variant, gpu_of(device_index));
   const std::lock_guard lock(device.mutex);
   return device.libraries.emplace(shape.variant, library).first->second.kernels[shape.kernel];
-}
-
-// A new thread has a current device, but no context until its first call into the runtime.
-void ensure_context(int device) {
-  CUcontext context = nullptr;
-  check_cuda(FIL_DRIVER(cuCtxGetCurrent)(&context), "reading the current context");
-  if (!context) check_cuda(cudaSetDevice(device), "selecting the device");
 }
 
 }  // namespace

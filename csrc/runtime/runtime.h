@@ -24,7 +24,7 @@ struct Queue {
 // Does nothing for an empty launch. `params` is the kernel's one argument.
 void launch(const Launch& shape, const void* params, const Queue& queue);
 
-// `scratch` has plan.scratch_bytes, aligned to 16.
+// `scratch` has plan.scratch_bytes, aligned to 256.
 void run_attention(const AttentionPlan& plan, AttentionParams& params, void* scratch,
                    const Queue& queue);
 

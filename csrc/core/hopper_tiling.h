@@ -1,0 +1,81 @@
+// The shape, shared memory and schedule of a Hopper attention block.
+#pragma once
+
+#include "core/variant.h"
+#include "core/work.h"
+
+namespace flashinfer_lite {
+
+inline constexpr int kWarpgroupSize = 4 * kWarpSize;
+inline constexpr int kHopperConsumers = 2;  // Warpgroups, of 64 rows each. One more loads.
+inline constexpr int kHopperRows = 64 * kHopperConsumers;
+inline constexpr int kHopperThreads = (kHopperConsumers + 1) * kWarpgroupSize;
+inline constexpr int kHopperSharedMemory = 227 * 1024;
+inline constexpr int kPanelBytes = 128;  // The width of the copy engine's swizzle.
+
+// Q and K are of one type, which may be fp8. V is always 16-bit.
+struct HopperTiling {
+  int qk_bytes, value_bytes;  // Of a row, padded to whole panels.
+  int tile_keys;
+  int stages;
+  bool holds_queries;  // In registers, which spares shared memory a third of Q K^T's reads.
+
+  FIL_HOST_DEVICE constexpr int key_tile_bytes() const { return tile_keys * qk_bytes; }
+  FIL_HOST_DEVICE constexpr int value_tile_bytes() const { return tile_keys * value_bytes; }
+
+  // Shared memory, in order: queries, K's ring, V's ring, their barriers.
+  FIL_HOST_DEVICE constexpr int keys_offset() const { return kHopperRows * qk_bytes; }
+  FIL_HOST_DEVICE constexpr int values_offset() const {
+    return keys_offset() + stages * key_tile_bytes();
+  }
+  FIL_HOST_DEVICE constexpr int barriers_offset() const {
+    return values_offset() + stages * value_tile_bytes();
+  }
+  FIL_HOST_DEVICE constexpr int shared_bytes() const { return barriers_offset() + 4 * stages * 8; }
+};
+
+FIL_HOST_DEVICE constexpr HopperTiling hopper_tiling(AttentionVariant variant) {
+  HopperTiling tiling{
+      .qk_bytes = round_up(variant.qk_dim() * bytes_of(variant.q), kPanelBytes),
+      .value_bytes = round_up(variant.v_dim() * 2, kPanelBytes),
+      .tile_keys = variant.v_dim() > 128 ? 80 : 128,  // What the registers leave beside the output.
+      .stages = 3,
+  };
+  const int tune = variant.compact >> 1;
+  tiling.holds_queries =
+      tiling.qk_bytes <= 256 && tiling.value_bytes <= 256 && !variant.modifiers && !(tune & 1);
+  if (tune & 4 && variant.v_dim() <= 64) tiling.tile_keys = 192;
+  if (tiling.shared_bytes() > kHopperSharedMemory || tune & 2) tiling.stages = 2;
+  return tiling;
+}
+
+struct alignas(64) TensorMap {
+  uint64_t opaque[16];
+};
+
+struct HopperParams {
+  TensorMap k, v;  // [head][key][column]; a box is one panel of this block's share of a tile.
+  AttentionParams attention;
+};
+
+// The item that a persistent worker takes in a round, or one past the last. Rounds run back and
+// forth over the workers, so that lengths which fall steadily add up evenly.
+FIL_HOST_DEVICE int item_of(int worker, int workers, int round) {
+  return round * workers + (round % 2 == 0 ? worker : workers - 1 - worker);
+}
+
+// Whole tiles that cover a range of keys: at least one, so that every item takes the same path.
+struct KeyTiles {
+  int first_key, count;
+};
+
+// The copy engine reads zeros outside the tensor, but cannot stop at a length that is on the
+// device. There the tiles move down to end at the length, so that V past it is never read.
+FIL_HOST_DEVICE KeyTiles key_tiles(const AttentionParams& params, Request request, KeyRange keys,
+                                   int tile_keys) {
+  const int count = max_of(ceil_div(keys.size(), tile_keys), 1);
+  const int last_start = params.kv_len ? request.kv_len - count * tile_keys : keys.begin;
+  return {min_of(keys.begin, last_start), count};
+}
+
+}  // namespace flashinfer_lite
