@@ -28,6 +28,7 @@ class Attention:
     head_dims: tuple[int, int] = (128, 128)
     dtype: str = "bf16"
     kv_dtype: str | None = None
+    fp8: bool = False  # q, K and V are e4m3 with scales per head, and `dtype` is the output's.
     layout: str = "NHD"
     causal: bool = False
     rope: bool = False
@@ -37,7 +38,8 @@ class Attention:
 
     @property
     def dtypes(self) -> tuple[torch.dtype, torch.dtype]:
-        return ours.DTYPES[self.dtype], ours.DTYPES[self.kv_dtype or self.dtype]
+        dtype = "e4m3" if self.fp8 else self.dtype
+        return ours.DTYPES[dtype], ours.DTYPES[self.kv_dtype or dtype]
 
     @property
     def function(self) -> str:
@@ -50,6 +52,7 @@ class Attention:
             "kv_layout": self.layout != "NHD" and self.layout,
             "pos_encoding_mode": self.rope and "ROPE_LLAMA",
             "causal": self.causal,
+            "o_dtype": self.fp8 and ours.DTYPES[self.dtype],
         }
         window = {"window_left": self.window} if self.window >= 0 else {}
         return {name: value for name, value in options.items() if value} | window
@@ -64,7 +67,7 @@ class Attention:
         queries, (dtype, kv_dtype) = self.queries or 1, self.dtypes
         visible = self.keys if self.window < 0 else min(self.keys, self.window + queries)
         shape = (1, queries, visible, *self.head_dims, self.heads, self.kv_heads)
-        return testing.attention_bytes(*shape, dtype, kv_dtype, kv_dtype, dtype)
+        return testing.attention_bytes(*shape, dtype, kv_dtype, kv_dtype, ours.DTYPES[self.dtype])
 
     def inputs(self, pool) -> tuple:
         dtype, kv_dtype = self.dtypes
@@ -80,22 +83,27 @@ class Attention:
             )
         if self.capacity:
             tensors["kv_len"] = torch.full((1,), self.keys, dtype=torch.int32, device=pool.device)
+        if self.fp8:  # FlashAttention-3 takes one scale for each group of query heads.
+            scale = torch.linspace(0.9, 1.1, self.kv_heads, device=pool.device)
+            scale_q = scale.repeat_interleave(self.heads // self.kv_heads)
+            tensors |= {"scale_q": scale_q, "scale_k": scale, "scale_v": scale}
         return q, k, v, tensors
 
     def error(self, inputs: tuple, call: Call) -> float:
         """Of the whole output for decode, else the larger of the first and the last few rows'."""
         q, k, v, tensors = inputs
         result = call()
+        options = self.options | tensors
+        options.pop("o_dtype", None)
         if not self.queries or self.queries <= _CHECKED_ROWS:
-            return relative_error(
-                result, reference.attention(q, k, v, **self.options, **tensors)[0]
-            )
+            return relative_error(result, reference.attention(q, k, v, **options)[0])
+        options.pop("packed_custom_mask", None)
         errors = []
         for start in (0, self.queries - _CHECKED_ROWS):
             # The reference aligns bottom right, so only causal rows can be moved there.
             if start == 0 and not self.causal and (self.rope or self.window >= 0):
                 continue
-            rows, options = slice(start, start + _CHECKED_ROWS), self.options
+            rows = slice(start, start + _CHECKED_ROWS)
             keys = self.keys - (self.queries - rows.stop if self.causal else 0)
             cache = (x.narrow(self.layout.index("N"), 0, keys) for x in (k, v))
             if self.mask:
@@ -118,10 +126,11 @@ class Attention:
 
     @property
     def beyond_plain_attention(self) -> str | None:
-        """Why FlashAttention-3 and SDPA cannot take this problem as it is."""
+        """Why SDPA cannot take this problem as it is. FlashAttention-3 adds only fp8 queries."""
         features = {
             "RoPE in the kernel": self.rope,
             "fp8 KV under 16-bit queries": self.dtypes[0] != self.dtypes[1],
+            "fp8 queries": self.fp8,
             "packed mask": self.mask,
             "window in this build": self.window >= 0,
             "device kv_len in this call": self.capacity,
@@ -171,17 +180,21 @@ def flashinfer_paths(problem: Attention) -> list[Contender]:
 
 def flash_attention_3(problem: Attention) -> Contender:
     """The packaged build has no fp16, so for an fp16 cell it runs the same shape in bf16."""
-    name, skip_reason = "fa3", problem.beyond_plain_attention
+    name, skip_reason = "fa3", replace(problem, fp8=False).beyond_plain_attention
     if problem.dtype == "fp16":
         name, problem = "fa3_bf16", replace(problem, dtype="bf16", kv_dtype=None)
 
-    def bind(q, k, v, _) -> Call:
+    def bind(q, k, v, tensors) -> Call:
         import fa3_fwd_interface  # noqa: F401 (registers the operator)
 
         qkv = (x.transpose(1, 2) for x in problem.head_major(q, k, v))
+        descales = {  # Each is [batch, KV heads].
+            f"{x}_descale": tensors[f"scale_{x}"].view(1, problem.kv_heads, -1)[..., 0].contiguous()
+            for x in ("qkv" if problem.fp8 else "")
+        }
         # No splits asked for means that it chooses.
         return functools.partial(
-            torch.ops.fa3_fwd.fwd, *qkv, is_causal=problem.causal, num_splits=0
+            torch.ops.fa3_fwd.fwd, *qkv, is_causal=problem.causal, num_splits=0, **descales
         )
 
     def as_ours(outputs: tuple) -> torch.Tensor:

@@ -13,6 +13,7 @@ HEAD_DIMS = {
     "64": {"head_dims": (64, 64)},
     "256": {"head_dims": (256, 256)},
     "192/128": {"head_dims": (192, 128), "kv_heads": 32},
+    "128_e4m3": {"fp8": True},
 }
 # Tokens, query heads and KV heads.
 IRREGULAR = {f"{tokens}_tokens": (tokens, 32, 8) for tokens in (1000, 2100, 4001, 8200, 15000)}

@@ -45,20 +45,22 @@ def single_prefill_with_kv_cache(
     are given apply. A query that sees no key gets an output of 0 and a log-sum-exp of -inf.
 
     Args:
-        q: `[M, Hq, D]`, fp16 or bf16. Hq is a multiple of Hkv.
-        k: `[N, Hkv, D]` or `[Hkv, N, D]`, of q's type or fp8. Only the last stride must be 1.
+        q: `[M, Hq, D]`, fp16, bf16 or fp8 (e4m3 or e5m2). Hq is a multiple of Hkv.
+        k: `[N, Hkv, D]` or `[Hkv, N, D]`, of q's type, or fp8 under a 16-bit q. Only the last
+            stride must be 1.
         v: Like k, with strides of its own. Its head dim is D, or 128 when D is 192.
         scale_q: Multiplies the logits. One value, or `[Hq]`.
         scale_k: Multiplies the logits. One value, or `[Hkv]`.
         scale_v: Multiplies the output before it is rounded. One value, or `[Hkv]`.
-        o_dtype: The output's type, fp16 or bf16. Defaults to that of `out`, or else of q.
+        o_dtype: The output's type, fp16 or bf16. Defaults to that of `out`, or else of q. An fp8
+            q needs this or `out`.
         custom_mask: Bool `[M, N]`, where True keeps a key. It replaces `causal`.
         packed_custom_mask: The mask as uint8, with bit `i * N + j` in little bit order. It
             replaces `custom_mask`.
         causal: Attend to keys j <= p only.
         kv_layout: "NHD" or "HND", the order of the axes of k and v.
         pos_encoding_mode: "NONE", "ROPE_LLAMA" (rotates q and k on the fly) or "ALIBI".
-        use_fp16_qk_reduction: Accepted for compatibility. Sums are always float32.
+        use_fp16_qk_reduction: Accepted for compatibility, with no effect.
         sm_scale: Multiplies the logits. Defaults to `1 / sqrt(D)`.
         window_left: Attend to keys j >= p - window_left only. -1 is off. It does not imply causal.
         logits_soft_cap: c in `c * tanh(logit / c)`. None or 0 is off.

@@ -2,7 +2,7 @@
 
 Each function takes the `dtype` to compute in. float64 gives the truth. A 16-bit type gives what
 eager PyTorch does at that precision: 16-bit matmuls and rotations around float32 reductions.
-Arguments are not validated, and nothing is modified.
+fp8 inputs are widened to `dtype` first. Arguments are not validated, and nothing is modified.
 """
 
 import math

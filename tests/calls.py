@@ -4,8 +4,20 @@ import dataclasses
 from collections.abc import Callable
 
 import torch
-from checking import F16, poisoned
-from problems import ALIBI, DECODE, NORMS, ROPE, Attention, Norm, merge_inputs, pack_bits, planned
+from checking import BF16, E4M3, F16, poisoned
+from problems import (
+    ALIBI,
+    DECODE,
+    DEFAULT,
+    NORMS,
+    ROPE,
+    Attention,
+    Norm,
+    Variant,
+    merge_inputs,
+    pack_bits,
+    planned,
+)
 
 import flashinfer_lite
 
@@ -41,9 +53,9 @@ def device_arguments(p):
         p.using(scale_q=p.tensor(range(p.heads)), scale_v=p.tensor([2, 3]), causal=True)
 
 
-def attention(queries, keys, configure=lambda p: None, **plan):
+def attention(queries, keys, configure=lambda p: None, variant=DEFAULT, **plan):
     def make(device):
-        p = Attention(device, queries, keys, return_lse=True)
+        p = Attention(device, queries, keys, variant=variant, return_lse=True)
         configure(p)
         return Call(p.function, {"q": p.q, "k": p.k, "v": p.v} | p.options, plan)
 
@@ -83,6 +95,7 @@ CALLS = {
     "prefill hopper": attention(150, 600, device_arguments, kernel="hopper"),
     "prefill split": attention(40, 600, device_arguments, splits=3),
     "prefill rope": attention(150, 300, lambda p: p.using(**ROPE)),
+    "prefill fp8": attention(150, 300, lambda p: p.using(o_dtype=BF16), Variant(E4M3, E4M3)),
     "prefill mask": attention(150, 300, lambda p: p.using(custom_mask=p.mask())),
     "prefill packed": attention(
         150, 300, lambda p: p.using(packed_custom_mask=pack_bits(p.mask()))

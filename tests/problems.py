@@ -131,8 +131,9 @@ class Attention:
 
     def expectation(self):
         """The true (output, LSE), and the errors allowed in them."""
-        truth, pytorch = self.reference(F64), self.reference(self.q.dtype)
-        coarsest = max(self.q.dtype, self.out_dtype, key=roundoff)
+        yardstick = self.out_dtype if self.q.itemsize == 1 else self.q.dtype
+        truth, pytorch = self.reference(F64), self.reference(yardstick)
+        coarsest = max(yardstick, self.out_dtype, key=roundoff)
         return truth, attention_bounds(
             truth, pytorch, coarsest, ROPE.items() <= self.options.items()
         )
@@ -170,7 +171,7 @@ class Attention:
         dim = self.v.shape[-1]
         one_hot = F.one_hot(torch.arange(self.keys) % dim, dim).float().to(self.v.dtype)
         past_the_length = bits(self.v) == POISON
-        self.q.zero_()
+        bits(self.q).zero_()
         bits(self.k).masked_fill_(bits(self.k) != POISON, 0)
         self.v.copy_(one_hot.to(self.device).unsqueeze(1 - self.key_axis))
         bits(self.v).masked_fill_(past_the_length, POISON)

@@ -75,6 +75,7 @@ def every_other_column(x):
 BAD_ARGUMENTS = {
     "decode cluster": [
         (*changed("q", lambda q: q[None]), "[1, 8, 128]"),
+        (*changed("q", lambda q: q.to(E4M3)), "float8_e4m3fn"),
         ("q_scale", zeros(8), "[8]"),
         ("out", zeros(1, 8, 128, dtype=F16), "[1, 8, 128]"),
         ("lse", zeros(1, 8), "[1, 8]"),
@@ -84,7 +85,6 @@ BAD_ARGUMENTS = {
         (*changed("q", lambda q: q[0]), "[8, 128]"),
         (*changed("q", lambda q: q[:, :7]), "7"),
         (*changed("q", lambda q: q.float()), "float32"),
-        (*changed("q", lambda q: q.to(E4M3)), "float8_e4m3fn"),
         (*changed("q", every_other_column), "2"),
         (*changed("q", lambda q: q.to_sparse()), "sparse"),
         (*changed("k", lambda k: k.to(BF16)), "bfloat16"),
@@ -132,6 +132,14 @@ BAD_ARGUMENTS = {
         ("lse", zeros(150, 8, dtype=F16), "float16"),
         ("lse", lambda given: zeros(8, 150)(given).T, "contiguous"),
         ("lse", lambda given: given["out"].view(F32).flatten()[:1200].view(150, 8), "out"),
+    ],
+    "prefill fp8": [
+        (*changed("k", lambda k: k.to(F16)), "float16"),
+        (*changed("k", lambda k: k.to(E5M2)), "float8_e5m2"),
+        (*changed("v", lambda v: v.to(F16)), "float16"),
+        ("o_dtype", None, "float8_e4m3fn"),
+        ("o_dtype", E4M3, "float8_e4m3fn"),
+        ("out", zeros(150, 8, 128, dtype=E4M3), "float8_e4m3fn"),
     ],
     "rmsnorm": [
         (*changed("input", lambda x: x.double()), "float64"),

@@ -40,6 +40,7 @@ WITH_OPTIONS = [
     replace(SMALL, queries=21, rope=True),
     replace(SMALL, queries=21, causal=True, rope=True, window=9),
 ]
+FP8 = replace(SMALL, queries=21, causal=True, fp8=True)
 
 
 @pytest.fixture(scope="module")
@@ -71,19 +72,27 @@ def test_every_cell_has_distinct_contenders_and_kernels_that_exist(name):
             assert getattr(_native, function)(90, *arguments)
 
 
-@pytest.mark.parametrize("problem", PLAIN + WITH_OPTIONS)
+@pytest.mark.parametrize("problem", [*PLAIN, *WITH_OPTIONS, FP8])
 def test_the_attention_check_passes_us_and_catches_swapped_heads(problem, pool):
     assert error_of(attention.our_call(problem, kernel="warp"), pool) < 0.01
     assert error_of(attention.our_call(problem), pool, lambda out: out.flip(-2)) > LARGEST_ERROR
 
 
-@pytest.mark.parametrize("problem", PLAIN)
+@pytest.mark.parametrize("problem", [*PLAIN, FP8])
 def test_peers_get_the_same_problem(problem, pool, monkeypatch):
     def flash(q, k, v, is_causal):
         mask = causal_lower_right(q.shape[2], k.shape[2]) if is_causal else None
         return (F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True),)
 
-    def fa3(q, k, v, is_causal, num_splits):
+    def descaled(x, scale):
+        assert x.dtype == torch.float8_e4m3fn and scale.shape == (1, problem.kv_heads)
+        return (
+            x.float() * scale.repeat_interleave(x.shape[2] // scale.numel())[:, None]
+        ).bfloat16()
+
+    def fa3(q, k, v, is_causal, num_splits, q_descale=None, k_descale=None, v_descale=None):
+        if problem.fp8:
+            q, k, v = map(descaled, (q, k, v), (q_descale, k_descale, v_descale))
         assert q.dtype == torch.bfloat16
         return (flash(*(x.transpose(1, 2) for x in (q, k, v)), is_causal)[0].transpose(1, 2),)
 
@@ -92,7 +101,8 @@ def test_peers_get_the_same_problem(problem, pool, monkeypatch):
     monkeypatch.setattr(torch.ops.aten, "_scaled_dot_product_flash_attention", flash)
     monkeypatch.setattr(flashinfer_peer, "load", lambda: flashinfer_lite)
     peers = [peer for peer in attention.all_peers(problem) if peer.name != "torch_cudnn"]
-    for peer in [*peers, attention.sdpa(problem)]:
+    peers.append(attention.sdpa(problem))
+    for peer in [attention.flash_attention_3(problem)] if problem.fp8 else peers:
         assert peer.skip_reason is None and error_of(peer, pool) < 0.01, peer.name
 
 

@@ -1,5 +1,6 @@
 """What every call promises: its stream, no copy, no wait, capture, no state and the same bits."""
 
+import re
 import subprocess
 import sys
 import warnings
@@ -214,4 +215,6 @@ call()
 torch.cuda.synchronize()
 """)
     assert result.returncode != 0, "nothing failed"
-    assert "device-side assert" in result.stderr, result.stderr[-600:]
+    traps = name == "prefill hopper" and torch.cuda.get_device_capability() == (9, 0)
+    error = "launch failure|illegal instruction" if traps else "device-side assert"
+    assert re.search(f"CUDA error: .*({error})", result.stderr), result.stderr[-600:]
