@@ -67,6 +67,12 @@ endfunction()
 
 add_sample_kernel(warp_attention
   "AttentionVariant{Family::kWarpRows8, DType::kFloat16, DType::kFloat16, 128 / 8, 128 / 8}")
+add_sample_kernel(convert
+  "AttentionVariant{Family::kConvert, DType::kFloat16, DType::kE4M3, 128 / 8, 128 / 8, true}")
+if(FLASHINFER_LITE_ARCH STREQUAL 90a)
+  add_sample_kernel(hopper_attention
+    "AttentionVariant{Family::kHopper, DType::kFloat16, DType::kFloat16, 128 / 8, 128 / 8}")
+endif()
 add_sample_kernel(norm
   "NormVariant{Family::kNorm, NormForm::kRms, DType::kFloat16, DType::kFloat16, DType::kFloat16}")
 add_sample_kernel(merge_states "MergeVariant{Family::kMergeStates, DType::kFloat16}")

@@ -32,7 +32,9 @@ NormParams check_norm_plan(const FakeTensor& input, const FakeTensor& out) {
 
   check_launch(launch, gpu);
   CHECK(std::ranges::count(norm_variants(type, weight_type, out_type), launch.variant) == 1);
-  CHECK(params.rows == rows && int64_t{launch.grid[0]} * launch.block[1] >= rows);
+  const bool in_cluster = launch.kernel == kRowInCluster;
+  CHECK(launch.cluster == (in_cluster ? launch.grid[0] : 1));
+  CHECK(params.rows == rows && int64_t{launch.grid[in_cluster]} * launch.block[1] >= rows);
   const int vector = kVectorBytes / bytes_of(type);
   if (launch.kernel != kScalarLoop) {
     CHECK(width % vector == 0 && offset % vector == 0 && input.strides.back() == 1);
@@ -40,8 +42,11 @@ NormParams check_norm_plan(const FakeTensor& input, const FakeTensor& out) {
       CHECK(in.input.stride(axis) % vector == 0 && in.out.stride(axis) % vector == 0);
     }
   }
-  if (launch.kernel == kRowInRegisters) CHECK(launch.block[0] * kHeldVectors * vector >= width);
-  CHECK(launch.block[0] * launch.block[1] <= kMostNormThreads);
+  const int row_threads = launch.block[0] * launch.cluster;
+  if (launch.kernel == kRowInRegisters || in_cluster) {
+    CHECK(row_threads * kHeldVectors * vector >= width);
+  }
+  CHECK(row_threads * launch.block[1] <= kMostNormThreads);
   return params;
 }
 
