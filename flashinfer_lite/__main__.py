@@ -123,9 +123,11 @@ def _parser() -> argparse.ArgumentParser:
         build.add_argument(flag, dest=field, nargs="+", type=parse, metavar=metavar, help=help)
 
     add_list("--arch", "capabilities", "as in 80 89 90 120 (default: visible GPUs)", _capability)
-    add_list("--dtype", "dtypes", "of queries and of norm inputs (default: float16 bfloat16)")
+    add_list("--dtype", "dtypes", "of queries, fp8 too, and of norm inputs (default: both 16-bit)")
     add_list("--head-dim", "head_dims", "as in 64 128 192/128 (default: 128)", _head_dims)
-    add_list("--kv-dtype", "kv_dtypes", "same (default), float8_e4m3fn, float8_e5m2")
+    add_list(
+        "--kv-dtype", "kv_dtypes", "under 16-bit q: same (default), float8_e4m3fn, float8_e5m2"
+    )
     add_list("--weight-dtype", "weight_dtypes", "of norms: same (default), float32")
     add_list("--norm-out-dtype", "norm_out_dtypes", "same (default), float8_e4m3fn, float8_e5m2")
     build.add_argument("--operators", nargs="+", choices=prebuild.OPERATORS, help="default: all")

@@ -77,6 +77,13 @@ def test_each_build_option_adds_its_libraries(empty_cache, capsys, options, part
     assert not empty_cache.exists()
 
 
+def test_fp8_queries_add_only_their_attention_libraries(capsys):
+    names = listed(capsys, "--arch 90 --dtype float8_e4m3fn --kv-dtype float8_e5m2")
+    needed = _native.attention_variants(90, *["float8_e4m3fn"] * 2, 128, 128, False, False)
+    assert sorted(names) == sorted(f"{name}_sm{arch}" for name, _, _, arch in needed)
+    assert {"hopper_attention_e4m3_d128_sm90a", "convert_e4m3_d128_sm90a"} <= set(names)
+
+
 def test_spellings_of_an_architecture(capsys):
     assert listed(capsys, "--arch 9.0 90a sm_90 sm90a") == listed(capsys, "--arch 90")
     assert listed(capsys, "--arch 12.0") == listed(capsys, "--arch 120")
@@ -89,6 +96,7 @@ def test_spellings_of_an_architecture(capsys):
         ("build --arch hopper", "'hopper' is not 80 or later"),
         ("build --arch 90 --head-dim 128 100", "head dim 100"),
         ("build --arch 90 --dtype float16 half", "'half'"),
+        ("build --arch 90 --dtype float8_e5m2 --operators norm", "float8_e5m2"),
         ("build --arch 90 --jobs 0", "'0' is not a positive"),
         ("build", "no GPU is visible"),
         ("--tokens -3", "'-3' is not a positive"),

@@ -10,6 +10,9 @@ from flashinfer_lite import _native
 from flashinfer_lite.jit import cache, prebuild, recipes
 
 COMMON = [(80, "bfloat16"), (89, "float16"), (90, "float16"), (90, "bfloat16"), (120, "bfloat16")]
+TUNED_HEAD_DIMS = [(64, 64), (128, 128), (256, 256), (192, 128)]
+TUNED_ON_HOPPER = [(dtype, dims) for dtype in ("float16", "bfloat16") for dims in TUNED_HEAD_DIMS]
+TUNED_ON_HOPPER += [("float8_e4m3fn", (128, 128))]
 
 
 def ptxas_faults(log):
@@ -28,11 +31,22 @@ def build_logs(variants):
     return {path.parent.name: path.with_name(cache.LOG_FILE).read_text() for path in libraries}
 
 
+def build_faults(variants):
+    logs = build_logs(variants)
+    return [f"{name}: {fault}" for name, log in logs.items() for fault in ptxas_faults(log)]
+
+
 @pytest.mark.parametrize("operator", prebuild.OPERATORS)
 @pytest.mark.parametrize("capability, dtype", COMMON)
 def test_common_variants_compile_without_spills(capability, dtype, operator):
-    logs = build_logs(prebuild.Selection([capability], [operator], [dtype]).variants())
-    assert not [f"{name}: {fault}" for name, log in logs.items() for fault in ptxas_faults(log)]
+    assert not build_faults(prebuild.Selection([capability], [operator], [dtype]).variants())
+
+
+@pytest.mark.parametrize("dtype, head_dims", TUNED_ON_HOPPER, ids=str)
+def test_tuned_hopper_variants_neither_spill_nor_serialise_wgmma(dtype, head_dims):
+    variants = prebuild.Selection([90], ["attention"], [dtype], [head_dims]).variants()
+    assert any(name.startswith("hopper") for name, *_ in variants)
+    assert not build_faults([variant for variant in variants if not variant[0].startswith("warp")])
 
 
 @pytest.mark.parametrize(
@@ -41,6 +55,7 @@ def test_common_variants_compile_without_spills(capability, dtype, operator):
         ("attention", (80, "bfloat16", "float8_e4m3fn", 128, 128, True, True)),
         ("attention", (89, "float16", "float16", 512, 512, False, False)),
         ("attention", (90, "float16", "float8_e5m2", 192, 128, False, True)),
+        ("attention", (120, "float8_e5m2", "float8_e5m2", 16, 16, False, False)),
         ("attention", (120, "float16", "float16", 72, 72, True, False)),
         ("norm", (80, "bfloat16", "float32", "float8_e4m3fn")),
         ("norm", (90, "float32", "float32", "float8_e5m2")),
@@ -54,7 +69,7 @@ def test_unusual_variants_compile(operator, arguments):
 
 
 def test_common_variants_reach_every_kernel_source():
-    reached = {source for _, source, _, _ in prebuild.Selection([90]).variants()}
+    reached = {source for _, source, _, _ in prebuild.Selection([90], rope=True).variants()}
     assert reached == {path for path in recipes.package_sources() if path.endswith(".cu")}
 
 

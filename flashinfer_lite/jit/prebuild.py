@@ -41,12 +41,16 @@ class Selection:
 
         native = binding()
         if "attention" in self.operators:
+            is_fp8 = dtype.startswith("float8")  # Then K and V are too, and no other operator is.
+            kv_dtypes = [dtype] if is_fp8 else resolve(self.kv_dtypes)
             for kv_dtype, dims, rope, modifiers in itertools.product(
-                resolve(self.kv_dtypes), self.head_dims, {False, self.rope}, {False, self.modifiers}
+                kv_dtypes, self.head_dims, {False, self.rope}, {False, self.modifiers}
             ):
                 yield from native.attention_variants(
                     capability, dtype, kv_dtype, *dims, rope, modifiers
                 )
+            if is_fp8:
+                return
         if "norm" in self.operators:
             for weight_dtype, out_dtype in itertools.product(
                 resolve(self.weight_dtypes), resolve(self.norm_out_dtypes)
