@@ -1,9 +1,11 @@
 """Every norm against the reference, to float32 arithmetic and one final rounding."""
 
+import itertools
+
 import pytest
 import torch
 from checking import BF16, E4M3, E5M2, F16, F32, assert_same_bits, describe, placed
-from problems import NORM_TYPES, NORMS, Norm
+from problems import NORM_TYPES, NORMS, Norm, planned
 
 import flashinfer_lite
 
@@ -27,6 +29,20 @@ def test_widths(device, name, types):
 def test_row_counts(device, name, width):
     for rows in 1, 33, 133, (1 << 24) // width + 1:
         Norm(name, device, (rows, width)).check()
+
+
+@pytest.mark.gpu
+@every_norm
+@pytest.mark.parametrize("width", [8192, 8200, 12288, 14336, 16376, 16384])
+def test_few_wide_rows(name, width):
+    """On Hopper, a cluster of blocks can share such a row."""
+    plans = [{}]
+    if torch.cuda.get_device_capability() == (9, 0):
+        plans += [{"tune": (0, 0, 0, blocks)} for blocks in (2, 4, 8)]
+    for plan, types in itertools.product(plans, NORM_TYPES[:3]):
+        for rows in 1, 2, 7, 16, 32:
+            with planned(**plan):
+                Norm(name, "cuda", (rows, width), types).check()
 
 
 @every_norm
