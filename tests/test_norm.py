@@ -36,13 +36,8 @@ def test_row_counts(device, name, width):
 @pytest.mark.parametrize("width", [8192, 8200, 12288, 14336, 16376, 16384])
 def test_few_wide_rows(name, width):
     """On Hopper, a cluster of blocks can share such a row."""
-    plans = [{}]
-    if torch.cuda.get_device_capability() == (9, 0):
-        plans += [{"tune": (0, 0, 0, blocks)} for blocks in (2, 4, 8)]
-    for plan, types in itertools.product(plans, NORM_TYPES[:3]):
-        for rows in 1, 2, 7, 16, 32:
-            with planned(**plan):
-                Norm(name, "cuda", (rows, width), types).check()
+    for types, rows in itertools.product(NORM_TYPES[:3], [1, 2, 7, 16, 17, 33, 34, 66, 67]):
+        Norm(name, "cuda", (rows, width), types).check()
 
 
 @every_norm

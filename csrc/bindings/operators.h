@@ -90,7 +90,7 @@ inline py::object run(NormArguments& in, py::handle given_out, bool pdl) {
   const GpuCall call(in.input.device, pdl);
   const py::object out = in.out ? py::reinterpret_borrow<py::object>(given_out)
                                 : call.allocate(in.input.sizes, in.input.dtype, in.out);
-  const NormPlan plan = plan_norm(in, call.gpu, plan_override.wishes.tune);
+  const NormPlan plan = plan_norm(in, call.gpu);
   launch(plan.launch, &plan.params, call.queue);
   if (in.quantises || in.form == NormForm::kFusedAdd) return py::none();
   return out;

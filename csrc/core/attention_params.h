@@ -81,6 +81,10 @@ struct AttentionParams {
   RopeTurns rope;
   ScaleProduct<2> value_scale;
   ScaleProduct<5> logit_scale;
+
+  FIL_HOST_DEVICE bool has_device_scales() const {
+    return sinks || logit_scale.device_count || value_scale.device_count;
+  }
 };
 
 }  // namespace flashinfer_lite

@@ -7,8 +7,10 @@
 namespace flashinfer_lite {
 
 inline constexpr int kWarpgroupSize = 4 * kWarpSize;
-inline constexpr int kHopperConsumers = 2;  // Warpgroups, of 64 rows each. One more loads.
-inline constexpr int kHopperRows = 64 * kHopperConsumers;
+inline constexpr int kHopperConsumers = 2;  // Warpgroups. One more loads.
+inline constexpr int kConsumerRows = 64;
+inline constexpr int kHopperRows = kConsumerRows * kHopperConsumers;
+inline constexpr int kMailboxBytes = 16 * kConsumerRows + 80;
 inline constexpr int kHopperThreads = (kHopperConsumers + 1) * kWarpgroupSize;
 inline constexpr int kHopperSharedMemory = 227 * 1024;
 inline constexpr int kPanelBytes = 128;  // The width of the copy engine's swizzle.
@@ -18,18 +20,20 @@ struct HopperTiling {
   int qk_bytes, value_bytes;  // Of a row, padded to whole panels.
   int tile_keys;
   int stages;
-  bool holds_queries;  // In registers, which spares shared memory a third of Q K^T's reads.
 
   FIL_HOST_DEVICE constexpr int key_tile_bytes() const { return tile_keys * qk_bytes; }
   FIL_HOST_DEVICE constexpr int value_tile_bytes() const { return tile_keys * value_bytes; }
 
-  // Shared memory, in order: queries, K's ring, V's ring, their barriers.
+  // Shared memory, in order: queries, K's ring, V's ring, mailboxes, the rings' barriers.
   FIL_HOST_DEVICE constexpr int keys_offset() const { return kHopperRows * qk_bytes; }
   FIL_HOST_DEVICE constexpr int values_offset() const {
     return keys_offset() + stages * key_tile_bytes();
   }
-  FIL_HOST_DEVICE constexpr int barriers_offset() const {
+  FIL_HOST_DEVICE constexpr int mailboxes_offset() const {
     return values_offset() + stages * value_tile_bytes();
+  }
+  FIL_HOST_DEVICE constexpr int barriers_offset() const {
+    return mailboxes_offset() + kHopperConsumers * kMailboxBytes;
   }
   FIL_HOST_DEVICE constexpr int shared_bytes() const { return barriers_offset() + 4 * stages * 8; }
 };
@@ -39,13 +43,11 @@ FIL_HOST_DEVICE constexpr HopperTiling hopper_tiling(AttentionVariant variant) {
       .qk_bytes = round_up(variant.qk_dim() * bytes_of(variant.q), kPanelBytes),
       .value_bytes = round_up(variant.v_dim() * 2, kPanelBytes),
       .tile_keys = variant.v_dim() > 128 ? 80 : 128,  // What the registers leave beside the output.
-      .stages = 3,
+      .stages = 2,
   };
   const int tune = variant.compact >> 1;
-  tiling.holds_queries =
-      tiling.qk_bytes <= 256 && tiling.value_bytes <= 256 && !variant.modifiers && !(tune & 1);
   if (tune & 4 && variant.v_dim() <= 64) tiling.tile_keys = 192;
-  if (tiling.shared_bytes() > kHopperSharedMemory || tune & 2) tiling.stages = 2;
+  if (tune & 2 && tiling.qk_bytes <= 256 && tiling.value_bytes <= 256) tiling.stages = 3;
   return tiling;
 }
 

@@ -1,6 +1,7 @@
 // Attention over a subset of the keys, in the form that merges without loss.
 #pragma once
 
+#include <cfloat>
 #include <cmath>
 
 #include "core/common.h"
@@ -23,8 +24,9 @@ FIL_APPROXIMATE(fast_log2, "lg2", std::log2(x))
 FIL_APPROXIMATE(fast_reciprocal, "rcp", 1 / x)
 #undef FIL_APPROXIMATE
 
-// What to subtract from logits whose maximum is `max`. With no key yet, -inf - -inf would be NaN.
-FIL_HOST_DEVICE float logit_offset(float max) { return max == -kInfinity ? 0.0f : max; }
+// The maximum of no logits. No finite logit is below it, and unlike -inf it can be subtracted from
+// itself and from a masked logit without a NaN.
+inline constexpr float kNoKeys = -FLT_MAX;
 
 // A row that saw no key gives zeros.
 FIL_HOST_DEVICE float normaliser(float sum) { return sum == 0 ? 0.0f : fast_reciprocal(sum); }
@@ -36,13 +38,13 @@ FIL_HOST_DEVICE float log_sum_exp(float max, float sum) { return max + fast_log2
 // empty subset, the identity of a merge.
 template <int kWidth>
 struct SoftmaxState {
-  float max = -kInfinity;
+  float max = kNoKeys;
   float sum = 0;
   float values[kWidth] = {};
 
   // The same state, expressed against a maximum that is at least its own.
   FIL_HOST_DEVICE void rebase(float new_max) {
-    const float weight = fast_exp2(max - logit_offset(new_max));
+    const float weight = fast_exp2(max - new_max);
     max = new_max;
     sum *= weight;
     FIL_UNROLL

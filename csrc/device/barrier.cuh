@@ -25,6 +25,10 @@ struct Barrier {
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
 
+  FIL_DEVICE void arrive() const {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
+  }
+
   FIL_DEVICE void arrive_in_block(unsigned rank) const {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(address, rank))
                  : "memory");

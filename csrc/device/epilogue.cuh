@@ -31,64 +31,70 @@ class RowWriter {
     return normaliser(sum);
   }
 
-  template <int kCount>
-  FIL_DEVICE void write_values(int column, Vector<float, kCount> values, float factor) const {
-    if (kValueDim % 64 != 0 && column >= kValueDim) return;
-    for (float& value : values.items) value *= factor;
-    if (is_partial_) {
-      store(params_.partial_values, column, values);
-    } else if (params_.out_type == DType::kFloat16) {
-      store(params_.out, column, from_floats<DType::kFloat16>(values));
-    } else {
-      store(params_.out, column, from_floats<DType::kBFloat16>(values));
-    }
-  }
-
   FIL_DEVICE void write(int column, const MergeState& state) const {
+    const float factor = write_stats(state.max, state.sum, column == 0);
     const auto& [a, b, c, d] = state.values;
-    write_values<4>(column, {a, b, c, d}, write_stats(state.max, state.sum, column == 0));
+    if (kValueDim % 32 != 0 && column >= kValueDim) return;
+    with_destination([&]<DType kType>(Element<kType>* row) {
+      store<kType, 4>(row + column, {a * factor, b * factor, c * factor, d * factor});
+    });
   }
 
-  // One row of a fragment. The whole warp calls it.
-  template <int kGroups>
-  FIL_DEVICE void write_fragment_row(const float (&values)[kGroups][2], float factor,
-                                     bool is_row) const {
-    if (is_partial_) {
+  // One row of a fragment, from `first_column` on. With kFp8Order, a lane holds four adjacent
+  // columns of each two groups. The whole warp calls it.
+  template <bool kFp8Order = false, int kGroups>
+  FIL_DEVICE void write_fragment_row(const float (&values)[kGroups][2], int first_column,
+                                     float factor, bool is_row) const {
+    const unsigned quad_lane = lane_id() % 4, is_odd = lane_id() % 2;
+    with_destination([&]<DType kType>(Element<kType>* row) {
+      // Neighbouring lanes trade a 16-bit pair, so that a quad's store fills a 32-byte sector.
+      constexpr bool kTrades = !kFp8Order && is_16_bit(kType);
+      row += first_column + (kFp8Order ? 4 * quad_lane
+                             : kTrades ? 8 * is_odd + quad_lane / 2 * 4
+                                       : 2 * quad_lane);
+      asm("" : "+l"(row));  // Or every store would derive its own address.
       FIL_UNROLL
-      for (int c = 0; c < kValueDim / 8; ++c) {
-        const Vector<float, 2> pair{values[c][0] * factor, values[c][1] * factor};
-        if (is_row) store(params_.partial_values, 8 * c + fragment_column(), pair);
+      for (int c = 0; c < min_of(kGroups, kValueDim / 8); c += 2) {
+        const Vector<float, 2> left{values[c][0] * factor, values[c][1] * factor};
+        const Vector<float, 2> right{values[c + 1][0] * factor, values[c + 1][1] * factor};
+        const bool has_right = c + 1 < kValueDim / 8;
+        if constexpr (kFp8Order) {
+          if (is_row) store<kType, 4>(row + 8 * c, {left[0], right[0], left[1], right[1]});
+        } else if constexpr (kTrades) {
+          const uint32_t a = pack<kType>(left[0], left[1]), b = pack<kType>(right[0], right[1]);
+          const uint32_t traded = __shfl_xor_sync(kAllLanes, is_odd ? a : b, 1);
+          if (is_row && (has_right || !is_odd)) {
+            __stwb(reinterpret_cast<uint2*>(row + 8 * c),
+                   uint2{is_odd ? traded : a, is_odd ? b : traded});
+          }
+        } else {
+          if (is_row) store<kType>(row + 8 * c, left);
+          if (is_row && has_right) store<kType>(row + 8 * c + 8, right);
+        }
       }
-    } else if (params_.out_type == DType::kFloat16) {
-      store_sectors<DType::kFloat16>(values, factor, is_row);
-    } else {
-      store_sectors<DType::kBFloat16>(values, factor, is_row);
-    }
+    });
   }
 
  private:
-  // Neighbouring lanes trade a pair, so that a quad's store fills a whole 32-byte sector.
-  template <DType kType, int kGroups>
-  FIL_DEVICE void store_sectors(const float (&values)[kGroups][2], float factor,
-                                bool is_row) const {
-    const bool is_odd = lane_id() % 2;
-    const int own_column = lane_id() % 2 * 8 + lane_id() / 2 % 2 * 4;
-    FIL_UNROLL
-    for (int c = 0; c < kValueDim / 8; c += 2) {
-      const uint32_t left = pack<kType>(values[c][0] * factor, values[c][1] * factor);
-      const uint32_t right = pack<kType>(values[c + 1][0] * factor, values[c + 1][1] * factor);
-      const uint32_t traded = __shfl_xor_sync(kAllLanes, is_odd ? left : right, 1);
-      const Vector<uint32_t, 2> four{is_odd ? traded : left, is_odd ? right : traded};
-      if (is_row && !(is_odd && c + 1 == kValueDim / 8)) {
-        store(params_.out, 8 * c + own_column, bits_as<Vector<Element<kType>, 4>>(four));
-      }
+  // Calls write<element type>(the row's first element).
+  template <class Write>
+  FIL_DEVICE void with_destination(Write write) const {
+    const auto as = [&]<DType kType>(void* base) {
+      write.template operator()<kType>(static_cast<Element<kType>*>(base) + index_ * kValueDim);
+    };
+    if (is_partial_) {
+      as.template operator()<DType::kFloat32>(params_.partial_values);
+    } else if (params_.out_type == DType::kFloat16) {
+      as.template operator()<DType::kFloat16>(params_.out);
+    } else {
+      as.template operator()<DType::kBFloat16>(params_.out);
     }
   }
 
-  template <class T, int kCount>
-  FIL_DEVICE void store(void* base, int column, const Vector<T, kCount>& values) const {
-    *reinterpret_cast<Vector<T, kCount>*>(static_cast<T*>(base) + index_ * kValueDim + column) =
-        values;
+  template <DType kType, int kCount>
+  static FIL_DEVICE void store(Element<kType>* to, const Vector<float, kCount>& values) {
+    using Bits = std::conditional_t<kCount * bytes_of(kType) == 8, uint2, uint4>;
+    __stwb(reinterpret_cast<Bits*>(to), bits_as<Bits>(from_floats<kType>(values)));
   }
 
   const AttentionParams& params_;

@@ -27,18 +27,6 @@ struct Fragment {
   FIL_DEVICE void scale_rows(const float (&factors)[kRowGroups]) {
     for_each([&](float& value, int r, int, int) { value *= factors[r]; });
   }
-
-  // For factors that are mostly all 1.
-  FIL_DEVICE void scale_rows_if_needed(const float (&factors)[kRowGroups]) {
-    bool is_needed = false;
-    for (float factor : factors) is_needed |= factor != 1;
-    if (__any_sync(kAllLanes, is_needed)) scale_rows(factors);
-  }
-
-  template <DType kType>
-  FIL_DEVICE uint32_t packed(int r, int c) const {
-    return pack<kType>(at[r][c][0], at[r][c][1]);
-  }
 };
 
 FIL_DEVICE int fragment_row() { return lane_id() / 4; }

@@ -20,22 +20,34 @@ FIL_DEVICE bool is_valid_length(const AttentionParams& params, int64_t kv_len) {
 }
 
 FIL_DEVICE Request guess_request(const AttentionParams& params) {
-  return {params.q_len, int(clamp_to<int64_t>(load_kv_len(params), 0, params.kv_capacity))};
+  return {params.q_len,
+          int(uniform(clamp_to<int64_t>(load_kv_len(params), 0, params.kv_capacity)))};
 }
 
 FIL_DEVICE Request load_request(const AttentionParams& params) {
   const int64_t kv_len = load_kv_len(params);
-  assert(is_valid_length(params, kv_len) && "kv_len lies outside k and v");
-  return {params.q_len, int(kv_len)};
+  if (!is_valid_length(params, kv_len)) {
+    assert(false && "kv_len lies outside k and v");
+    __trap();  // Tells the compiler that no register has to survive the call.
+  }
+  return {params.q_len, int(uniform(kv_len))};
 }
 
-FIL_DEVICE float load_sink(const AttentionParams& params, int head) {
+// From a score to its base-2 logit.
+FIL_DEVICE float load_logit_scale(const AttentionParams& params, int head, int kv_head) {
+  return params.logit_scale.at(head, kv_head) * kLog2E;
+}
+
+// In base 2. Of all the parts that a row's keys are cut into, one takes the sink.
+FIL_DEVICE float load_sink(const AttentionParams& params, int head, bool takes_sink) {
+  if (!params.sinks || !takes_sink) return -kInfinity;
   const int index = head * params.sink_stride;
-  if (params.sink_type == DType::kFloat32)
-    return static_cast<const volatile float*>(params.sinks)[index];
+  if (params.sink_type == DType::kFloat32) {
+    return static_cast<const volatile float*>(params.sinks)[index] * kLog2E;
+  }
   const uint32_t bits = static_cast<const volatile uint16_t*>(params.sinks)[index];
-  return params.sink_type == DType::kFloat16 ? unpack<DType::kFloat16>(bits).x
-                                             : unpack<DType::kBFloat16>(bits).x;
+  return kLog2E * (params.sink_type == DType::kFloat16 ? unpack<DType::kFloat16>(bits).x
+                                                       : unpack<DType::kBFloat16>(bits).x);
 }
 
 FIL_DEVICE float alibi_slope(int head, int power_of_two) {
@@ -54,22 +66,17 @@ class LogitRules {
   using Scores = Fragment<kRowGroups, kKeys / 8>;
 
  public:
+  // Scaling inside the exponent saves a multiply a score, which only large tiles notice.
+  using Softmax = OnlineSoftmax < kRowGroups, kModifiers || kRowGroups* kKeys<128>;
+
   Request request;
   TileKeys keys;
-  float scale[kRowGroups];  // From a score to its base-2 logit.
 
   FIL_DEVICE void set_row(const AttentionParams& params, int r, QueryRow row) {
     token_[r] = row.token;
     if constexpr (kModifiers) {
       slope_[r] = params.alibi_heads ? alibi_slope(row.head, params.alibi_heads) * kLog2E : 0;
     }
-  }
-
-  // Reads the scales and the sink, which may be on the device.
-  FIL_DEVICE void load_row(const AttentionParams& params, int kv_head, int r, int head,
-                           bool takes_sink, OnlineSoftmax<kRowGroups>& softmax) {
-    scale[r] = params.logit_scale.at(head, kv_head) * kLog2E;
-    softmax.start(r, params.sinks && takes_sink ? load_sink(params, head) * kLog2E : -kInfinity);
   }
 
   // Before apply(), and best while the scores are under way. The rows of a token share its mask, so
@@ -102,28 +109,15 @@ class LogitRules {
     }
   }
 
-  // Turns scores into softmax weights.
+  // Readies scores for the softmax.
   FIL_DEVICE void apply(const AttentionParams& params, Scores& scores, int first_key,
-                        OnlineSoftmax<kRowGroups>& softmax) const {
-    // Scaling inside the exponent saves a multiply a score, which only large tiles notice.
-    constexpr bool kScalesLate = !kModifiers && kRowGroups * kKeys >= 128;
-    float late_scale[kRowGroups];
-    bool are_positive = true;
-    FIL_UNROLL
-    for (int r = 0; r < kRowGroups; ++r) {
-      late_scale[r] = scale[r];
-      are_positive &= scale[r] > 0;
-    }
-    if (!kScalesLate || __any_sync(kAllLanes, !are_positive)) {
-      scores.scale_rows(scale);
-      for (float& applied : late_scale) applied = 1;
-    }
+                        const Softmax& softmax) const {
+    const bool at_edge = first_key < keys.every.begin || first_key + kKeys > keys.every.end;
+    if (__builtin_expect(!softmax.scales_early() && !at_edge, true)) return;
+    if (softmax.scales_early()) scores.scale_rows(softmax.scale);
     const int own_key = first_key + fragment_column();
     if constexpr (kModifiers) modify(params, scores, own_key);
-    if (first_key < keys.every.begin || first_key + kKeys > keys.every.end) {
-      hide_invisible(params, scores, own_key);
-    }
-    softmax.template update<kScalesLate>(scores, late_scale);
+    if (at_edge) hide_invisible(params, scores, own_key);
   }
 
  private:
@@ -151,16 +145,16 @@ class LogitRules {
     int begin[kRowGroups], end[kRowGroups];  // From own_key.
     FIL_UNROLL
     for (int r = 0; r < kRowGroups; ++r) {
-      const KeyRange visible = visible_keys(params, request, token_[r]) & keys.any;
+      const KeyRange visible = visible_keys(params, request, unhoisted(token_[r])) & keys.any;
       begin[r] = visible.begin - own_key;
       end[r] = visible.end - own_key;
     }
     logits.for_each([&](float& logit, int r, int c, int i) {
-      if (8 * c + i >= end[r]) logit = -kInfinity;
+      logit = 8 * c + i >= end[r] ? -kInfinity : logit;
     });
     if (own_key - fragment_column() >= keys.every.begin) return;
     logits.for_each([&](float& logit, int r, int c, int i) {
-      if (8 * c + i < begin[r]) logit = -kInfinity;
+      logit = 8 * c + i < begin[r] ? -kInfinity : logit;
     });
   }
 

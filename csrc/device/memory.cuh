@@ -32,6 +32,13 @@ FIL_DEVICE T pinned(T value) {
 // Likewise for a value that all lanes share, which then tells the compiler that they do.
 FIL_DEVICE uint32_t uniform(uint32_t value) { return __shfl_sync(kAllLanes, value, 0); }
 
+// The opposite: what is derived from the result is computed here, not hoisted into registers.
+template <class T>
+FIL_DEVICE T unhoisted(T value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 FIL_DEVICE uint32_t shared_address(const void* pointer) {
   return uint32_t(__cvta_generic_to_shared(pointer));
 }

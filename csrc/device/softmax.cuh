@@ -6,62 +6,115 @@
 
 namespace flashinfer_lite {
 
-// The running state of the rows that a lane holds, one in each row group. Logits are in base 2.
+// Of 16 keys: the first eight for each row group, then the second eight.
 template <int kRowGroups>
-struct OnlineSoftmax {
-  // A row's maximum moves only when it is exceeded by this much. Weights then reach 2^8, which 16
-  // bits hold, and most tiles leave the output as it is.
-  static constexpr float kSlack = 8;
-  // Past this, the rounding error of score * scale would show in a fused multiply-add.
-  static constexpr float kHugeLogit = 1024;
+using Weights = Vector<uint32_t, 2 * kRowGroups>;
 
+// The running state of the rows that a lane holds, one in each row group. A row's logits, in base
+// 2, are its scores times its scale.
+//
+// The scale is best applied inside the exponent, where it is free. It comes first instead if
+// kAlwaysEarly, if it is not positive, and once logits are so large that its rounding would show.
+template <int kRowGroups, bool kAlwaysEarly>
+class OnlineSoftmax {
+ public:
+  float scale[kRowGroups];
   float max[kRowGroups];
-  float sum[kRowGroups];      // This lane's share.
-  float rescale[kRowGroups];  // Owed by the output since the last update.
+  float sum[kRowGroups];  // This lane's share.
 
   // A sink is a key without a value. -inf is no sink.
-  FIL_DEVICE void start(int r, float sink) {
-    max[r] = sink;
-    sum[r] = sink != -kInfinity && fragment_column() == 0;
-  }
-
-  // Turns scores into weights. The logits are scores * scale, with every scale positive; without
-  // kScaled, they are the scores.
-  template <bool kScaled, int kKeyGroups>
-  FIL_DEVICE void update(Fragment<kRowGroups, kKeyGroups>& scores,
-                         const float (&scale)[kRowGroups]) {
-    float offset[kRowGroups], factor[kRowGroups];
-    bool is_huge = false;
+  FIL_DEVICE void start(const float (&scales)[kRowGroups], const float (&sinks)[kRowGroups]) {
+    bool are_positive = true;
     FIL_UNROLL
     for (int r = 0; r < kRowGroups; ++r) {
-      float even = scores.at[r][0][0], odd = scores.at[r][0][1];
-      FIL_UNROLL
-      for (int c = 1; c < kKeyGroups; ++c) {
-        even = fmaxf(even, scores.at[r][c][0]);
-        odd = fmaxf(odd, scores.at[r][c][1]);
-      }
-      factor[r] = kScaled ? scale[r] : 1;
-      const float tile_max = max_over_lanes(fmaxf(even, odd), 4) * factor[r];
-      const bool grows = tile_max > max[r] + kSlack;
-      rescale[r] = grows && max[r] != -kInfinity ? fast_exp2(max[r] - tile_max) : 1;
-      max[r] = grows ? tile_max : max[r];
-      offset[r] = logit_offset(max[r]);
-      sum[r] *= rescale[r];
-      is_huge |= fabsf(offset[r]) > kHugeLogit;
+      scale[r] = scales[r];
+      max[r] = sinks[r] == -kInfinity ? kNoKeys : sinks[r];
+      sum[r] = sinks[r] != -kInfinity && fragment_column() == 0;
+      are_positive &= scales[r] > 0;
     }
-    if (kScaled && __any_sync(kAllLanes, is_huge)) {
-      scores.scale_rows(factor);
-      for (float& applied : factor) applied = 1;
+    is_early_ = kAlwaysEarly || !__all_sync(kAllLanes, are_positive);
+  }
+
+  // Whether the caller multiplies scores by `scale`, before it masks them.
+  FIL_DEVICE bool scales_early() const { return kAlwaysEarly || is_early_; }
+
+  // `max` need not be exact, only near enough for the weights to fit 16 bits, so most tiles leave
+  // it and the output alone. Either ask this before weigh(), or overflowed() after it.
+  template <int kKeyGroups>
+  FIL_DEVICE bool would_overflow(const Fragment<kRowGroups, kKeyGroups>& scores) const {
+    bool exceeds = false;
+    FIL_UNROLL
+    for (int r = 0; r < kRowGroups; ++r) {
+      exceeds |= fmaf(largest(scores.at[r]), late_scale(r), -max[r]) > kWeightBits;
     }
-    scores.for_each([&](float& score, int r, int, int) {
-      score = fast_exp2(fmaf(score, factor[r], -offset[r]));
-      sum[r] += score;
-    });
+    return __any_sync(kAllLanes, exceeds);
+  }
+
+  // No weight is larger than the sum that it is in.
+  static FIL_DEVICE bool overflowed(const float (&tile_sums)[kRowGroups]) {
+    bool exceeds = false;
+    for (float tile_sum : tile_sums) exceeds |= tile_sum > float(1 << kWeightBits);
+    return __any_sync(kAllLanes, exceeds);
+  }
+
+  // Calls rescale(a factor for each row) if there is an output to rescale.
+  template <int kKeyGroups, class Rescale>
+  FIL_DEVICE void raise_max(Fragment<kRowGroups, kKeyGroups>& scores, Rescale rescale) {
+    float factors[kRowGroups];
+    bool is_huge = false, has_output = false;
+    FIL_UNROLL
+    for (int r = 0; r < kRowGroups; ++r) {
+      const float new_max = fmaxf(max[r], max_over_lanes(largest(scores.at[r]), 4) * late_scale(r));
+      has_output |= max[r] != kNoKeys;
+      is_huge |= fabsf(new_max) > kHugeLogit && new_max != kNoKeys;
+      factors[r] = fast_exp2(max[r] - new_max);
+      sum[r] *= factors[r];
+      max[r] = new_max;
+    }
+    if (!scales_early() && __any_sync(kAllLanes, is_huge)) {
+      scores.scale_rows(scale);
+      is_early_ = true;
+    }
+    if (__any_sync(kAllLanes, has_output)) rescale(factors);
+  }
+
+  // The weights of two column groups from `group` on. They are added to `sums`.
+  template <DType kType, int kKeyGroups>
+  FIL_DEVICE void weigh(const Fragment<kRowGroups, kKeyGroups>& scores, int group,
+                        Weights<kRowGroups>& weights, float (&sums)[kRowGroups]) const {
+    FIL_UNROLL
+    for (int n = 0; n < 2 * kRowGroups; ++n) {
+      const int r = n % kRowGroups;
+      const auto& [left, right] = scores.at[r][group + n / kRowGroups];
+      const float a = fast_exp2(fmaf(left, late_scale(r), -max[r]));
+      const float b = fast_exp2(fmaf(right, late_scale(r), -max[r]));
+      sums[r] += a + b;
+      weights[n] = pack<kType>(a, b);
+    }
   }
 
   FIL_DEVICE void gather_sums() {
     for (float& share : sum) share = sum_over_lanes(share, 4);
   }
+
+ private:
+  static constexpr int kWeightBits = 12;
+  static constexpr float kHugeLogit = 1024;
+
+  FIL_DEVICE float late_scale(int r) const { return scales_early() ? 1 : scale[r]; }
+
+  template <int kKeyGroups>
+  static FIL_DEVICE float largest(const float (&row)[kKeyGroups][2]) {
+    float even = row[0][0], odd = row[0][1];
+    FIL_UNROLL
+    for (int c = 1; c < kKeyGroups; ++c) {
+      even = fmaxf(even, row[c][0]);
+      odd = fmaxf(odd, row[c][1]);
+    }
+    return fmaxf(even, odd);
+  }
+
+  bool is_early_;
 };
 
 }  // namespace flashinfer_lite

@@ -11,9 +11,7 @@ struct SharedOperand {
   uint32_t low;
 
   FIL_DEVICE explicit SharedOperand(uint32_t address, uint32_t panel_stride = 16)
-      : low((address & 0x3ffff) >> 4 | panel_stride >> 4 << 16) {
-    asm volatile("" : "+r"(low));  // Or every descriptor is hoisted into a register of its own.
-  }
+      : low(unhoisted((address & 0x3ffff) >> 4 | panel_stride >> 4 << 16)) {}
 
   FIL_DEVICE uint64_t descriptor(uint32_t offset) const {
     constexpr uint64_t kEightRows = 1024 >> 4, kSwizzle128 = 1;
@@ -49,10 +47,10 @@ FIL_DEVICE void wait_for_wgmma(Fragment<2, kColumnGroups>& result) {
   "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23," \
   "%24,%25,%26,%27,%28,%29,%30,%31"
 #define FIL_NAMES_80 FIL_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39"
-#define FIL_NAMES_128                                                         \
-  FIL_NAMES_80                                                                \
-      ",%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56," \
-      "%57,%58,%59,%60,%61,%62,%63"
+#define FIL_NAMES_128                                                     \
+  FIL_NAMES_80                                                            \
+  ",%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56," \
+  "%57,%58,%59,%60,%61,%62,%63"
 // The inputs' numbers follow those of the outputs: accumulate, B, then A.
 #define FIL_INPUTS_64(form) form("%32", "%33", "%34", "%35,%36,%37")
 #define FIL_INPUTS_80(form) form("%40", "%41", "%42", "%43,%44,%45")

@@ -24,10 +24,10 @@ class TileRing {
 
   FIL_DEVICE TileRing(uint32_t tiles, uint32_t barriers) : tiles_(tiles), barriers_(barriers) {}
 
-  FIL_DEVICE void init(int blocks) const {
+  FIL_DEVICE void init(int consumers) const {
     for (int stage = 0; stage < kStages; ++stage) {
       full(stage).init(1);
-      empty(stage).init(blocks * kHopperConsumers * kWarpgroupSize / kWarpSize);
+      empty(stage).init(consumers * kWarpgroupSize / kWarpSize);
     }
   }
 
@@ -38,16 +38,24 @@ class TileRing {
     advance();
   }
 
+  static FIL_DEVICE void prefetch(const TensorMap& map, int head, int first_key, int rank) {
+    if (!is_elected()) return;
+    FIL_UNROLL
+    for (int panel = 0; panel < kRowBytes / kPanelBytes; ++panel) {
+      asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1,%2,%3}];" ::"l"(&map),
+                   "r"(panel * kPanelBytes / kElementBytes),
+                   "r"(first_key + rank * (kTileKeys / 2)), "r"(head));
+    }
+  }
+
   // A block must outlive the arrivals of its partner's consumers.
   FIL_DEVICE void wait_until_drained() {
     for (int stage = 0; stage < kStages; ++stage, advance()) empty(stage_).wait(phase_ ^ 1);
   }
 
-  // For the consumers: the address of the next tile, once it has landed.
-  FIL_DEVICE uint32_t acquire() const {
-    full(stage_).wait(phase_);
-    return tile();
-  }
+  // For the consumers.
+  FIL_DEVICE void wait_for_tile() const { full(stage_).wait(phase_); }
+  FIL_DEVICE uint32_t tile() const { return tiles_ + stage_ * kTileBytes; }
 
   FIL_DEVICE void release(int blocks) {
     if (lane_id() < blocks) empty(stage_).arrive_in_block(lane_id());
@@ -78,7 +86,6 @@ class TileRing {
     }
   }
 
-  FIL_DEVICE uint32_t tile() const { return tiles_ + stage_ * kTileBytes; }
   FIL_DEVICE Barrier full(int stage) const { return {barriers_ + 16 * stage}; }
   FIL_DEVICE Barrier empty(int stage) const { return {barriers_ + 16 * stage + 8}; }
 

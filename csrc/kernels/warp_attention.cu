@@ -121,6 +121,8 @@ FIL_DEVICE void prepare_queries(const AttentionParams& params, const RowTile& ti
   }
 }
 
+FIL_DEVICE int first_column() { return kValueDim > kValueColumns ? blockIdx.y * kValueColumns : 0; }
+
 FIL_DEVICE RowWriter<kValueDim> writer_for(const AttentionParams& params, const RowTile& tile,
                                            int row) {
   return {params, output_row(params, tile.query(params, row)), tile.split,
@@ -132,8 +134,7 @@ FIL_DEVICE void merge_teams(const AttentionParams& params, const RowTile& tile, 
                             const Cluster& cluster, bool in_cluster) {
   constexpr int kPasses = ceil_div(kTiling.inbox_states(), kThreads);
   const auto column_of = [](unsigned vector) {
-    return (kValueDim > kValueColumns ? blockIdx.y * kValueColumns : 0) +
-           vector % kRowVectors * kMergeWidth;
+    return first_column() + vector % kRowVectors * kMergeWidth;
   };
   __syncthreads();
   FIL_UNROLL
@@ -172,7 +173,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 
   // All that needs no data is done while the previous kernel still runs.
   const RowTile tile = row_tile(params, blockIdx.x);
-  LogitRules<kRowGroups, kTileKeys, kVariant.modifiers> rules;
+  using Rules = LogitRules<kRowGroups, kTileKeys, kVariant.modifiers>;
+  Rules rules;
   Stream stream(params, shared + team * kTeamBytes);
   const auto aim = [&](Request request) {
     rules.request = request;
@@ -198,13 +200,16 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   if constexpr (kRope) {
     rope.fill_table(params.rope, shared + kRopeTable, kTeams * kTeamWarps);
   }
-  OnlineSoftmax<kRowGroups> softmax;
+  Rules::Softmax softmax;
   float value_scale;
   const auto load_scales = [&] {
+    float scales[kRowGroups], sinks[kRowGroups];
     FIL_UNROLL
     for (int r = 0; r < kRowGroups; ++r) {
-      rules.load_row(params, tile.kv_head, r, heads[r], tile.split == 0 && team == 0, softmax);
+      scales[r] = load_logit_scale(params, heads[r], tile.kv_head);
+      sinks[r] = load_sink(params, heads[r], tile.split == 0 && team == 0);
     }
+    softmax.start(scales, sinks);
     // Many rows have no register to spare for this one, and no need to hide its load.
     if constexpr (kTeams > 1) value_scale = params.value_scale.at(0, tile.kv_head);
   };
@@ -221,8 +226,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
       aim(request);
   }
   stream.start();
-  if (params.sinks || params.logit_scale.device_count || params.value_scale.device_count)
-    load_scales();
+  if (params.has_device_scales()) load_scales();
   stream.wait_for_oldest();
   __syncthreads();
   if (kRescalesQueries || (kRope && params.q_len > 1)) {
@@ -232,7 +236,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   if constexpr (kRescalesQueries) {
     FIL_UNROLL
     for (int r = 0; r < kRowGroups; ++r) {
-      rules.scale[r] *= shared_at<float>(shared + kQueryScales + 4 * row_in_tile(r));
+      softmax.scale[r] *= shared_at<float>(shared + kQueryScales + 4 * row_in_tile(r));
     }
   }
 
@@ -245,18 +249,23 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     rules.load_mask(params, first_key);
     Products::Scores scores = products.scores(stream.keys(), first_key - origin, rope);
     rules.apply(params, scores, first_key, softmax);
-    output.scale_rows_if_needed(softmax.rescale);
-    products.accumulate_values(output, scores, stream.values());
+    if (index == 0 || softmax.would_overflow(scores)) {
+      softmax.raise_max(scores, [&](const auto& factors) { output.scale_rows(factors); });
+    }
+    Products::TileWeights weights;
+    FIL_UNROLL
+    for (int n = 0; n < kTileKeys / 16; ++n)
+      softmax.weigh<Products::kMma>(scores, 2 * n, weights[n], softmax.sum);
+    products.accumulate_values(output, weights, stream.values());
   }
   softmax.gather_sums();
-  if constexpr (kTeams == 1) value_scale = params.value_scale.at(0, tile.kv_head);
-  if (value_scale != 1) output.for_each([&](float& value, int, int, int) { value *= value_scale; });
-
-  if constexpr (kTeams > 1) stream.finish();
-  FIL_UNROLL
-  for (int r = 0; r < kRowGroups; ++r) {
-    if (row_in_tile(r) >= tile.rows) break;
-    if constexpr (kTeams > 1) {
+  if constexpr (kTeams > 1) {
+    if (value_scale != 1)
+      output.for_each([&](float& value, int, int, int) { value *= value_scale; });
+    stream.finish();
+    FIL_UNROLL
+    for (int r = 0; r < kRowGroups; ++r) {
+      if (row_in_tile(r) >= tile.rows) break;
       const uint32_t state = shared + team * kTeamBytes + row_in_tile(r) * kStatePitch;
       if (fragment_column() == 0) {
         shared_at<float2>(state + 4 * kValueColumns) = {softmax.max[r], softmax.sum[r]};
@@ -264,16 +273,22 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
       Products::for_each_run(output, r, [&](int column, auto values) {
         shared_at<decltype(values)>(state + 4 * column) = values;
       });
-    } else {
+    }
+    merge_teams(params, tile, shared, cluster, in_cluster);
+  } else {
+    // Worked out again, since the loop has no registers to keep it in.
+    const RowTile tile = row_tile(params, uniform(blockIdx.x));
+    value_scale = params.value_scale.at(0, tile.kv_head);
+    FIL_UNROLL
+    for (int r = 0; r < kRowGroups; ++r) {
+      const bool is_row = row_in_tile(r) < tile.rows;
       const auto writer = writer_for(params, tile, row_in_tile(r));
-      const float factor = writer.write_stats(softmax.max[r], softmax.sum[r],
-                                              fragment_column() == 0 && blockIdx.y == 0);
-      Products::for_each_run(output, r, [&](int column, auto values) {
-        writer.write_values(blockIdx.y * kValueColumns + column, values, factor);
-      });
+      const float factor =
+          value_scale * writer.write_stats(softmax.max[r], softmax.sum[r],
+                                           is_row && fragment_column() == 0 && blockIdx.y == 0);
+      writer.write_fragment_row<Products::kFp8>(output.at[r], first_column(), factor, is_row);
     }
   }
-  if constexpr (kTeams > 1) merge_teams(params, tile, shared, cluster, in_cluster);
 }
 
 }  // namespace

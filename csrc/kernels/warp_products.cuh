@@ -1,9 +1,9 @@
 // The two matrix products of attention on warp MMAs, from tiles in shared memory.
 #pragma once
 
-#include "device/fragment.cuh"
 #include "device/rope.cuh"
 #include "device/shared_tile.cuh"
+#include "device/softmax.cuh"
 
 namespace flashinfer_lite {
 
@@ -29,6 +29,7 @@ struct WarpProducts {
   using KeyTile = SharedTile<kTiling.tile_keys, kTiling.kv_bytes * kTiling.qk_columns>;
   using ValueTile = SharedTile<kTiling.tile_keys, kTiling.kv_bytes * kTiling.value_columns>;
   using Scores = Fragment<kRowGroups, kKeyGroups>;
+  using TileWeights = Weights<kRowGroups>[kKeyGroups / 2];
   using Output = Fragment<kRowGroups, kValueGroups>;
   using Rope = OperandRope<kMma, kHalfSteps, kFp8>;
   using Operand = Vector<uint32_t, 2>;
@@ -54,33 +55,34 @@ struct WarpProducts {
   // `position` is that of the first key, counted from the first query of the block.
   FIL_DEVICE Scores scores(uint32_t keys, int position, const Rope& rope) const {
     Scores sum = {};
-    FIL_UNROLL
-    for (int g = 0; g < kKeyGroups; g += kSpanGroups) {
-      add_span(sum, g, keys + key_offset_ + g * KeyTile::kGroupBytes, position + g * kGroupSize,
-               rope);
+    keys += key_offset_;
+    if constexpr (kRope || kRowGroups == 1) {
+      FIL_UNROLL
+      for (int g = 0; g < kKeyGroups; g += 2) {
+        add_by_halves(sum, g, keys, position + g * kGroupSize, rope);
+      }
+    } else {
+      FIL_UNROLL
+      for (int step = 0; step < 2 * kHalfSteps; ++step) add_step(sum, keys, step);
     }
     return sum;
   }
 
-  FIL_DEVICE void accumulate_values(Output& output, const Scores& weights, uint32_t values) const {
+  FIL_DEVICE void accumulate_values(Output& output, const TileWeights& weights,
+                                    uint32_t values) const {
     values += value_offset_;
     FIL_UNROLL
     for (int g = 0; g < kKeyGroups; g += 2) {
-      uint32_t p[kRowGroups][2];
-      FIL_UNROLL
-      for (int r = 0; r < kRowGroups; ++r) {
-        p[r][0] = weights.template packed<kMma>(r, g);
-        p[r][1] = weights.template packed<kMma>(r, g + 1);
-      }
+      const auto& p = weights[g / 2];
       FIL_UNROLL
       for (int c = 0; c < kValueGroups; c += 2) {
         Operand v[2];
-        load_values(values + g * ValueTile::kGroupBytes, c / 2, v);
+        load_values(values, g, c / 2, v);
         if constexpr (kRowGroups == 1) {
           // {a, 0, b, 0} and {0, a, 0, b}. Weights have no sign bit; spelt like this, no register
           // stands in both operands, where ptxas would copy it again for every MMA.
           constexpr uint32_t kSign = 1u << 31;
-          const uint32_t a = p[0][0], b = p[0][1];
+          const uint32_t a = p[0], b = p[1];
           mma<kMma>(output.at[0][c], output.at[0][c + 1], {a, a >> 31, b, b >> 31}, v[0]);
           mma<kMma>(output.at[0][c], output.at[0][c + 1],
                     {a & kSign, a & ~kSign, b & kSign, b & ~kSign}, v[1]);
@@ -89,7 +91,7 @@ struct WarpProducts {
           for (int n = 0; n < kRowGroups; ++n) {
             const int r = n / 2 * 2, i = n % 2;
             mma<kMma>(output.at[r][c + i], output.at[r + 1][c + i],
-                      {p[r][0], p[r + 1][0], p[r][1], p[r + 1][1]}, v[i]);
+                      {p[r], p[r + 1], p[kRowGroups + r], p[kRowGroups + r + 1]}, v[i]);
           }
         }
       }
@@ -113,24 +115,40 @@ struct WarpProducts {
 
  private:
   static constexpr bool kHoldsQueries = kRowGroups == 1 && kHalfSteps <= 8;
-  // Key groups that meet the same queries.
-  static constexpr int kSpanGroups = kRope ? 2 : kKeyGroups;
 
-  FIL_DEVICE void add_span(Scores& sum, int first_group, uint32_t keys, int position,
-                           const Rope& rope) const {
+  FIL_DEVICE void add_step(Scores& sum, uint32_t keys, int step) const {
+    Vector<uint32_t, 4> q[kRowGroups / 2];
+    FIL_UNROLL
+    for (int r = 0; r < kRowGroups; r += 2) q[r / 2] = load_queries(r, step);
+    FIL_UNROLL
+    for (int g = 0; g < kKeyGroups; g += 2) {
+      Operand k[2];
+      load_keys(keys, g, step, k);
+      FIL_UNROLL
+      for (int n = 0; n < kRowGroups; ++n) {
+        const int r = n / 2 * 2, i = n % 2;
+        mma<kMma>(sum.at[r][g + i], sum.at[r + 1][g + i], q[r / 2], k[i]);
+      }
+    }
+  }
+
+  // 16 keys, with both halves of the head dim side by side: RoPE mixes them, and 8 rows share an
+  // MMA.
+  FIL_DEVICE void add_by_halves(Scores& sum, int first_group, uint32_t keys, int position,
+                                const Rope& rope) const {
     typename Rope::Spread back;
     if constexpr (kRope) back = rope.at(-position);
-    float high_sum[kSpanGroups][2] = {}, discarded[2][kSpanGroups][2] = {};
+    float high_sum[2][2] = {}, discarded[2][2][2] = {};
     FIL_UNROLL
     for (int step = 0; step < kHalfSteps; ++step) {
-      Operand low[kSpanGroups], high[kSpanGroups];
-      load_keys(keys, step, low);
-      load_keys(keys, step + kHalfSteps, high);
+      Operand low[2], high[2];
+      load_keys(keys, first_group, step, low);
+      load_keys(keys, first_group, step + kHalfSteps, high);
       typename Rope::Turns query_turns;
       if constexpr (kRope) {
         query_turns = back.of_step(step);
         FIL_UNROLL
-        for (int g = 0; g < kSpanGroups; ++g) {
+        for (int g = 0; g < 2; ++g) {
           const auto turns = rope.of_key(g, step);
           for (int reg : {0, 1}) turns[reg].apply(low[g][reg], high[g][reg]);
         }
@@ -141,7 +159,7 @@ struct WarpProducts {
           for (int reg : {0, 1}) query_turns[reg].apply(q[2 * reg], q[2 * reg + 1]);
         }
         FIL_UNROLL
-        for (int g = 0; g < kSpanGroups; ++g) {
+        for (int g = 0; g < 2; ++g) {
           mma<kMma>(sum.at[0][first_group + g], discarded[0][g], q, low[g]);
           mma<kMma>(discarded[1][g], high_sum[g], q, high[g]);
         }
@@ -153,7 +171,7 @@ struct WarpProducts {
             for (int i : {0, 1, 2, 3}) query_turns[i / 2].apply(q_low[i], q_high[i]);
           }
           FIL_UNROLL
-          for (int g = 0; g < kSpanGroups; ++g) {
+          for (int g = 0; g < 2; ++g) {
             auto &top = sum.at[r][first_group + g], &bottom = sum.at[r + 1][first_group + g];
             mma<kMma>(top, bottom, q_low, low[g]);
             mma<kMma>(top, bottom, q_high, high[g]);
@@ -163,7 +181,7 @@ struct WarpProducts {
     }
     if constexpr (kRowGroups == 1) {
       FIL_UNROLL
-      for (int g = 0; g < kSpanGroups; ++g) {
+      for (int g = 0; g < 2; ++g) {
         for (int i : {0, 1}) sum.at[0][first_group + g][i] += high_sum[g][i];
       }
     }
@@ -171,7 +189,9 @@ struct WarpProducts {
 
   // An A operand. Its bottom is the next row group or, if there is none, the other half's step.
   FIL_DEVICE Vector<uint32_t, 4> load_queries(int r, int step) const {
-    const uint32_t top = QueryTile::shift(queries_, 32 * step) + r * QueryTile::kGroupBytes;
+    const uint32_t top =
+        QueryTile::shift(kRowGroups > 2 ? unhoisted(queries_) : queries_, 32 * step) +
+        r * QueryTile::kGroupBytes;
     const uint32_t bottom = kRowGroups > 1 ? top + QueryTile::kGroupBytes
                                            : QueryTile::shift(queries_, 32 * (step + kHalfSteps));
     if constexpr (kFp8) {
@@ -182,24 +202,23 @@ struct WarpProducts {
     }
   }
 
-  static FIL_DEVICE void load_keys(uint32_t keys, int step, Operand (&operands)[kSpanGroups]) {
-    FIL_UNROLL
-    for (int g = 0; g < kSpanGroups; g += 2) {
-      const auto m = load_matrices<kFp8 ? 2 : 4, false>(KeyTile::shift(keys, step * kStepBytes) +
-                                                        g * KeyTile::kGroupBytes);
-      if constexpr (kFp8) {
-        operands[g] = widen_fp8<kKv, false>(m[0]);
-        operands[g + 1] = widen_fp8<kKv, false>(m[1]);
-      } else {
-        operands[g] = {m[0], m[1]};
-        operands[g + 1] = {m[2], m[3]};
-      }
+  // 16 keys by 16 columns: the first and the second eight keys.
+  static FIL_DEVICE void load_keys(uint32_t keys, int group, int step, Operand (&operands)[2]) {
+    const auto m = load_matrices<kFp8 ? 2 : 4, false>(KeyTile::shift(keys, step * kStepBytes) +
+                                                      group * KeyTile::kGroupBytes);
+    if constexpr (kFp8) {
+      operands[0] = widen_fp8<kKv, false>(m[0]);
+      operands[1] = widen_fp8<kKv, false>(m[1]);
+    } else {
+      operands[0] = {m[0], m[1]};
+      operands[1] = {m[2], m[3]};
     }
   }
 
   // 16 keys by 16 columns: the left and right eight or, from fp8, the even and odd eight.
-  static FIL_DEVICE void load_values(uint32_t values, int step, Operand (&operands)[2]) {
-    const auto m = load_matrices<kFp8 ? 2 : 4, true>(ValueTile::shift(values, step * kStepBytes));
+  static FIL_DEVICE void load_values(uint32_t values, int group, int step, Operand (&operands)[2]) {
+    const auto m = load_matrices<kFp8 ? 2 : 4, true>(ValueTile::shift(values, step * kStepBytes) +
+                                                     group * ValueTile::kGroupBytes);
     if constexpr (kFp8) {
       const Operand early = widen_fp8<kKv, true>(m[0]), late = widen_fp8<kKv, true>(m[1]);
       operands[0] = {early[0], late[0]};

@@ -188,11 +188,13 @@ Launch plan_hopper(AttentionParams& params, AttentionVariant variant, const Gpu&
   const int cluster = wishes.tune[2]                                             ? wishes.tune[2]
                       : wishes.merge == SplitMerge::kCluster && gpu.sm_count > 1 ? 2
                                                                                  : 1;
-  const int workers = gpu.sm_count / cluster, tile_rows = cluster * kHopperRows;
+  const int workers = gpu.sm_count / cluster,
+            tile_rows = wishes.tune[3] ? kConsumerRows : cluster * kHopperRows;
   const UnsplitWork work = unsplit_work(params, variant, tile_rows, 1);
   const Splitting splitting =
       follow_wishes(split_for_arithmetic(work, workers), wishes, false, work.blocks);
   params.schedule = make_schedule(params, work, tile_rows, splitting, gpu, wishes);
+  params.schedule.short_rings = wishes.tune[5];
   return {.variant = key_of(variant),
           .kernel = kAttend,
           .grid = {min_of(params.schedule.items, workers) * cluster, 1},

@@ -6,6 +6,7 @@ namespace flashinfer_lite {
 namespace {
 
 constexpr int kMaxWidth = 1 << 30;
+constexpr int kSmallBlock = 128, kThreadsPerSm = 2048, kNormCluster = 8;
 
 // Joins leading axes wherever all three tensors step evenly from one to the next.
 void describe_rows(const NormArguments& in, NormParams& params) {
@@ -57,6 +58,30 @@ int threads_for(int pieces) {
   return pieces <= kWarpSize ? int(std::bit_ceil(unsigned(pieces))) : round_up(pieces, kWarpSize);
 }
 
+Launch launch_shape(const NormArguments& in, const NormParams& params, const Gpu& gpu) {
+  const auto in_blocks = [&](NormKernel kernel, int threads) {
+    const int block_rows = threads <= kWarpSize ? kSmallBlock / threads : 1;
+    return Launch{.kernel = kernel,
+                  .grid = {int(ceil_div<int64_t>(params.rows, block_rows)), 1},
+                  .block = {threads, block_rows}};
+  };
+  const int vector = kVectorBytes / bytes_of(in.input.dtype), vectors = params.width / vector;
+  if (!allows_vectors(in, vector)) {
+    return in_blocks(kScalarLoop, min_of(threads_for(ceil_div(params.width, 4)), kMostNormThreads));
+  }
+  if (vectors > kHeldVectors * kMostNormThreads) return in_blocks(kVectorLoop, kMostNormThreads);
+  const int threads = threads_for(ceil_div(vectors, kHeldVectors));
+  // One SM would take longer over a wide row than several take to add up their sums.
+  const int cluster =
+      int(std::bit_floor(unsigned(min_of(gpu.sm_count / params.rows, kNormCluster))));
+  if (!gpu.has_clusters() || threads <= 2 * kSmallBlock || cluster < 2)
+    return in_blocks(kRowInRegisters, threads);
+  return {.kernel = kRowInCluster,
+          .grid = {cluster, params.rows},
+          .block = {round_up(ceil_div(threads, cluster), kWarpSize), 1},
+          .cluster = cluster};
+}
+
 }  // namespace
 
 void check_norm(const NormArguments& in) {
@@ -97,7 +122,7 @@ void check_norm(const NormArguments& in) {
   }
 }
 
-NormPlan plan_norm(const NormArguments& in, const Gpu& gpu, const int* tune) {
+NormPlan plan_norm(const NormArguments& in, const Gpu& gpu) {
   NormPlan plan;
   if (in.input.elements() == 0) return plan;
   NormParams& params = plan.params;
@@ -111,33 +136,11 @@ NormPlan plan_norm(const NormArguments& in, const Gpu& gpu, const int* tune) {
   multiply_by(params.quant_scale, in.scale);
   describe_rows(in, params);
 
-  const int vector = kVectorBytes / bytes_of(in.input.dtype);
-  const int vectors = params.width / vector;
-  Launch& launch = plan.launch;
-  int threads = kMostNormThreads;
-  if (!allows_vectors(in, vector)) {
-    launch.kernel = kScalarLoop;
-    threads = min_of(threads, threads_for(ceil_div(params.width, 4)));
-  } else if (vectors > kHeldVectors * threads) {
-    launch.kernel = kVectorLoop;
-  } else {
-    launch.kernel = kRowInRegisters;
-    threads = threads_for(ceil_div(vectors, tune[0] == 1 && vectors <= 1024 ? 1 : kHeldVectors));
-  }
-  const int block_rows = threads <= kWarpSize ? (tune[2] ? tune[2] : 128) / threads : 1;
-  launch.variant = key_of(NormVariant{
+  plan.launch = launch_shape(in, params, gpu);
+  plan.launch.variant = key_of(NormVariant{
       .form = in.form, .input = in.input.dtype, .weight = in.weight.dtype, .out = in.out.dtype});
-  launch.grid[0] = int(ceil_div<int64_t>(params.rows, block_rows));
-  launch.block[0] = threads;
-  launch.block[1] = block_rows;
-  if (tune[3]) {
-    launch.kernel = kRowInCluster;
-    launch.cluster = launch.grid[0] = tune[3];
-    launch.grid[1] = params.rows;
-    launch.block[0] = round_up(ceil_div(threads, tune[3]), kWarpSize);
-    launch.block[1] = 1;
-  }
-  params.prefetch_blocks = tune[1] ? tune[1] : gpu.sm_count * 2048 / (threads * block_rows);
+  params.prefetch_blocks =
+      gpu.sm_count * kThreadsPerSm / (plan.launch.block[0] * plan.launch.block[1]);
   return plan;
 }
 

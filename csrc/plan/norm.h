@@ -26,7 +26,7 @@ struct NormPlan {
   Launch launch;
 };
 
-NormPlan plan_norm(const NormArguments& arguments, const Gpu& gpu, const int* tune);
+NormPlan plan_norm(const NormArguments& arguments, const Gpu& gpu);
 
 // The key of each form for these types.
 std::vector<VariantKey> norm_variants(DType input, DType weight, DType out);

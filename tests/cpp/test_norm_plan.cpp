@@ -27,8 +27,7 @@ NormParams check_norm_plan(const FakeTensor& input, const FakeTensor& out) {
   const int64_t rows = in.input.elements() / width;
   CASE(rows, width, offset, int(type), int(weight_type), int(out_type), gpu.sm_count);
   check_norm(in);
-  const int untuned[8] = {};
-  const auto [params, launch] = plan_norm(in, gpu, untuned);
+  const auto [params, launch] = plan_norm(in, gpu);
 
   check_launch(launch, gpu);
   CHECK(std::ranges::count(norm_variants(type, weight_type, out_type), launch.variant) == 1);
