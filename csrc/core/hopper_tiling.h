@@ -13,41 +13,48 @@ inline constexpr int kHopperRows = kConsumerRows * kHopperConsumers;
 inline constexpr int kMailboxBytes = 16 * kConsumerRows + 80;
 inline constexpr int kHopperThreads = (kHopperConsumers + 1) * kWarpgroupSize;
 inline constexpr int kHopperSharedMemory = 227 * 1024;
+inline constexpr int kHopperStages =
+    2;  // Of K and of V. A third only spreads DRAM's reads thinner.
 inline constexpr int kPanelBytes = 128;  // The width of the copy engine's swizzle.
 
 // Q and K are of one type, which may be fp8. V is always 16-bit.
 struct HopperTiling {
   int qk_bytes, value_bytes;  // Of a row, padded to whole panels.
   int tile_keys;
-  int stages;
+  int query_buffers;
 
   FIL_HOST_DEVICE constexpr int key_tile_bytes() const { return tile_keys * qk_bytes; }
   FIL_HOST_DEVICE constexpr int value_tile_bytes() const { return tile_keys * value_bytes; }
 
   // Shared memory, in order: queries, K's ring, V's ring, mailboxes, the rings' barriers.
-  FIL_HOST_DEVICE constexpr int keys_offset() const { return kHopperRows * qk_bytes; }
+  FIL_HOST_DEVICE constexpr int keys_offset() const {
+    return query_buffers * kHopperRows * qk_bytes;
+  }
   FIL_HOST_DEVICE constexpr int values_offset() const {
-    return keys_offset() + stages * key_tile_bytes();
+    return keys_offset() + kHopperStages * key_tile_bytes();
   }
   FIL_HOST_DEVICE constexpr int mailboxes_offset() const {
-    return values_offset() + stages * value_tile_bytes();
+    return values_offset() + kHopperStages * value_tile_bytes();
   }
   FIL_HOST_DEVICE constexpr int barriers_offset() const {
     return mailboxes_offset() + kHopperConsumers * kMailboxBytes;
   }
-  FIL_HOST_DEVICE constexpr int shared_bytes() const { return barriers_offset() + 4 * stages * 8; }
+  FIL_HOST_DEVICE constexpr int shared_bytes() const {
+    return barriers_offset() + 4 * kHopperStages * 8;
+  }
 };
 
 FIL_HOST_DEVICE constexpr HopperTiling hopper_tiling(AttentionVariant variant) {
   HopperTiling tiling{
       .qk_bytes = round_up(variant.qk_dim() * bytes_of(variant.q), kPanelBytes),
       .value_bytes = round_up(variant.v_dim() * 2, kPanelBytes),
-      .tile_keys = variant.v_dim() > 128 ? 80 : 128,  // What the registers leave beside the output.
-      .stages = 2,
+      .query_buffers = 2,
   };
-  const int tune = variant.compact >> 1;
-  if (tune & 4 && variant.v_dim() <= 64) tiling.tile_keys = 192;
-  if (tune & 2 && tiling.qk_bytes <= 256 && tiling.value_bytes <= 256) tiling.stages = 3;
+  // What the registers leave beside the output. Where Q K^T is cheap, the softmax sets the pace,
+  // and wider tiles spread its fixed costs.
+  const bool is_cheap = tiling.qk_bytes == kPanelBytes && !variant.modifiers;
+  tiling.tile_keys = variant.v_dim() > 128 ? (variant.modifiers ? 64 : 80) : is_cheap ? 192 : 128;
+  if (tiling.shared_bytes() > kHopperSharedMemory) tiling.query_buffers = 1;
   return tiling;
 }
 

@@ -23,8 +23,8 @@ struct AttentionVariant {
   DType q, kv;
   uint8_t qk_octets, v_octets;  // Head dims over 8.
   bool rope;
-  bool modifiers;   // A soft cap, ALiBi or a custom mask, told apart at run time.
-  uint8_t compact;  // Tiled for 99 KiB of shared memory.
+  bool modifiers;  // A soft cap, ALiBi or a custom mask, told apart at run time.
+  bool compact;    // Tiled for 99 KiB of shared memory.
 
   FIL_HOST_DEVICE constexpr int qk_dim() const { return 8 * qk_octets; }
   FIL_HOST_DEVICE constexpr int v_dim() const { return 8 * v_octets; }

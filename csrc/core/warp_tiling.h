@@ -85,7 +85,7 @@ FIL_HOST_DEVICE constexpr WarpTiling warp_tiling(AttentionVariant variant) {
     tiling.tile_keys = tiling.qk_columns > 256 ? 16 : tiling.qk_columns > 128 ? 32 : 64;
     if (variant.family == Family::kWarpRows128) tiling.row_groups = 4, tiling.tile_keys = 32;
   }
-  if (variant.compact & 1) tiling.slots = 2;
+  if (variant.compact) tiling.slots = 2;
   return tiling;
 }
 

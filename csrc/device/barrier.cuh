@@ -50,6 +50,18 @@ struct Barrier {
   }
 };
 
+// One of the block's hardware barriers, for a whole number of warps. __syncthreads() has number 0.
+struct NamedBarrier {
+  int number, threads;
+
+  FIL_DEVICE void sync() const {
+    asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
+  }
+  FIL_DEVICE void arrive() const {
+    asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
+  }
+};
+
 // A barrier that completes once `bytes` have come from the blocks of the cluster. The whole block
 // calls this, and later wait_for_open_inboxes() before it sends.
 FIL_DEVICE void open_inbox(Barrier barrier, int bytes) {

@@ -1,5 +1,5 @@
-// Prefill on Hopper. A persistent block has one warpgroup that drives the copy engine and two that
-// take turns on the tensor cores, so that each one's softmax runs under the other's MMAs.
+// Prefill on Hopper. A persistent block has one warpgroup that drives the copy engine and one or
+// two that compute. core/hopper_tiling.h describes a block.
 #include "device/wgmma.cuh"
 #include "kernels/export.cuh"
 #include "kernels/hopper_items.cuh"
@@ -10,24 +10,29 @@ namespace {
 
 constexpr AttentionVariant kVariant = variant_of<AttentionVariant>(FLASHINFER_LITE_VARIANT);
 constexpr HopperTiling kTiling = hopper_tiling(kVariant);
-constexpr int kTune = kVariant.compact >> 1;
 constexpr DType kQk = kVariant.q, kValue = is_fp8(kQk) ? DType::kFloat16 : kQk;
 constexpr int kQkBytes = kTiling.qk_bytes, kQkData = kVariant.qk_dim() * bytes_of(kQk);
 constexpr int kValueDim = kVariant.v_dim(), kValueColumns = kTiling.value_bytes / 2;
-constexpr int kTileKeys = kTiling.tile_keys;
+constexpr int kTileKeys = kTiling.tile_keys, kQueryBuffers = kTiling.query_buffers;
 constexpr int kQkSteps = ceil_div(kQkData, 32), kValueSteps = kTileKeys / 16;
 // P V is committed in two parts, so that the first frees its weights for the next tile's early.
-constexpr int kEarlySteps = kTune & 1 ? kValueSteps / 4 : kValueSteps * 3 / 8;
+constexpr int kEarlySteps = kValueSteps * 3 / 8;
 constexpr int kWarpRows = 16;
+// The block has 168 registers a thread. The loaders keep more than the least if the tiles allow.
+constexpr int kTileRegisters =
+    kValueColumns / 2 + kTileKeys * 3 / 4 + (kVariant.modifiers ? 16 : 0);
+constexpr int kConsumerRegisters = kTileRegisters > 176 ? 240 : 232;
+constexpr int kLoaderRegisters = 3 * 168 - kHopperConsumers * kConsumerRegisters;
 
-using KeyRing = TileRing<kTiling.stages, kTileKeys, kQkBytes, bytes_of(kQk)>;
-using ValueRing = TileRing<kTiling.stages, kTileKeys, kTiling.value_bytes, 2>;
+using KeyRing = TileRing<kHopperStages, kTileKeys, kQkBytes, bytes_of(kQk)>;
+using ValueRing = TileRing<kHopperStages, kTileKeys, kTiling.value_bytes, 2>;
 using Rules = LogitRules<2, kTileKeys, kVariant.modifiers>;
 using Scores = Fragment<2, kTileKeys / 8>;
 using Output = Fragment<2, kValueColumns / 8>;
 
 template <class Ring>
-FIL_DEVICE void load_tiles(const AttentionParams& params, const TensorMap& map, Ring ring) {
+FIL_DEVICE void load_tiles(const AttentionParams& params, const TensorMap& map, Ring ring,
+                           int tiles_before_queries) {
   const Worker worker(params.schedule);
   Request request = guess_request(params);
   for (int round = 0; worker.item(round) < params.schedule.items; ++round) {
@@ -47,8 +52,10 @@ FIL_DEVICE void load_tiles(const AttentionParams& params, const TensorMap& map, 
     }
 #pragma unroll 1
     for (int index = 0; index < tiles.count; ++index) {
+      if (round == 0 && index == tiles_before_queries) first_queries(params.schedule).sync();
       ring.load(map, tile.kv_head, tiles.first_key + index * kTileKeys, worker.rank, worker.blocks);
     }
+    if (round == 0 && tiles.count == tiles_before_queries) first_queries(params.schedule).sync();
   }
   if (worker.blocks > 1) ring.wait_until_drained();
 }
@@ -74,23 +81,22 @@ class Consumer {
         values_(values) {}
 
   FIL_DEVICE void run() {
-    if (warpgroup() == 1) pass_turn();
     output_ = {};
     fence_registers(output_);
     begin_item();
     keys_.wait_for_tile();
-    wait_for_turn();
+    // Once out of step, the two stay so: each one's softmax runs under the other's MMAs.
+    const NamedBarrier stagger{kStaggerBarrier, consumers_of(params_.schedule) * kWarpgroupSize};
+    if (warpgroup() == 1) stagger.sync();
     start_scores();
-    pass_turn();
+    if (warpgroup() == 0) stagger.arrive();
     wait_for_wgmma<0>(scores_);
     for (bool is_first_tile = true;;) {
       compute_weights(is_first_tile);
-      wait_for_turn();
       is_first_tile = tiles_left_ == 0;
       if (!is_first_tile) {
         start_scores();
         start_values();
-        pass_turn();
         rules_.load_mask(params_, first_key_);
         wait_for_wgmma<2>(scores_);
         continue;
@@ -100,7 +106,6 @@ class Consumer {
       const bool was_last = is_last_;
       if (!was_last) begin_item();
       start_scores();  // Idle work after the last item, but a branch would serialise the MMAs.
-      pass_turn();
       finish_item<1>(result);
       wait_for_wgmma<0>(scores_);
       if (was_last) return;
@@ -116,24 +121,13 @@ class Consumer {
     float factors[2];
   };
 
-  FIL_DEVICE bool is_alone() const { return consumers_of(params_.schedule) == 1; }
   FIL_DEVICE int warpgroup() const { return warp_ / 4; }
   FIL_DEVICE Mailbox& mailbox() const {
     return shared_at<Mailbox>(shared_ + kTiling.mailboxes_offset() + warpgroup() * kMailboxBytes);
   }
 
-  FIL_DEVICE void wait_for_turn() const {
-    if (is_alone() || kTune & 8) return;
-    asm volatile("bar.sync %0, %1;" ::"r"(1 + warpgroup()), "n"(2 * kWarpgroupSize) : "memory");
-  }
-  FIL_DEVICE void pass_turn() const {
-    if (is_alone() || kTune & 8) return;
-    asm volatile("bar.arrive %0, %1;" ::"r"(2 - warpgroup()), "n"(2 * kWarpgroupSize) : "memory");
-  }
-
   FIL_DEVICE void begin_item() {
-    barrier_at(mailbox().full).wait(mail_phase_);
-    mail_phase_ ^= 1;
+    barrier_at(mailbox().full).wait(round_++ % 2);
     const Mailbox::Item item = mailbox().item;
     rules_.request = {params_.q_len, item.kv_len};
     rules_.keys = item.keys;
@@ -166,7 +160,7 @@ class Consumer {
   // looking for new ones; the scores stay intact for the rare second attempt.
   FIL_DEVICE void compute_weights(bool is_first_tile) {
     keys_.release(blocks_);
-    if (--tiles_left_ == 0) report(mailbox().queries_were_read);
+    if (--tiles_left_ == 0 && kQueryBuffers == 1) report(mailbox().queries_were_read);
     rules_.apply(params_, scores_, first_key_, softmax_);
     first_key_ += kTileKeys;
     float sums[2];
@@ -198,7 +192,7 @@ class Consumer {
 
   FIL_DEVICE void start_scores() {
     const SharedOperand keys(keys_.tile()),
-        queries(shared_ + warpgroup() * kConsumerRows * kPanelBytes);
+        queries(shared_ + query_buffer<kQkBytes, kQueryBuffers>(warpgroup(), round_ - 1));
     const auto offset = [](int step, int rows) {
       return step / 4 * rows * kPanelBytes + step % 4 * 32;
     };
@@ -265,7 +259,7 @@ class Consumer {
   const uint32_t shared_;
   KeyRing keys_;
   ValueRing values_;
-  int mail_phase_ = 0, first_key_, tiles_left_;
+  int round_ = 0, first_key_, tiles_left_;
   bool is_last_;
   Result pending_;
   Rules rules_;
@@ -303,17 +297,17 @@ __global__ void __launch_bounds__(kHopperThreads, 1)
   }
 
   if (warp < kWarpgroupSize / kWarpSize) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kLoaderRegisters));
     if (warp == 0) {
-      load_tiles(params, all.k, keys);
+      load_tiles(params, all.k, keys, 1);
     } else if (warp == 1) {
-      load_tiles(params, all.v, values);
+      load_tiles(params, all.v, values, 0);
     } else if (const int consumer = warp - 2; consumer < consumers) {
-      post_items<kQkBytes, kQkData, kTileKeys>(params, consumer, mailboxes[consumer],
-                                               shared + consumer * kConsumerRows * kPanelBytes);
+      post_items<kQkBytes, kQkData, kTileKeys, kQueryBuffers>(params, consumer, mailboxes[consumer],
+                                                              shared);
     }
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kConsumerRegisters));
     // It touches global memory only after its first mail, and so after the previous kernel.
     if (warp / 4 <= consumers) Consumer(params, warp - 4, shared, keys, values).run();
   }

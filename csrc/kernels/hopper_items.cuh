@@ -29,6 +29,19 @@ FIL_DEVICE int consumers_of(const Schedule& schedule) {
   return schedule.tile_rows > kConsumerRows ? kHopperConsumers : 1;
 }
 
+inline constexpr int kStaggerBarrier = 1, kFirstQueriesBarrier = 2;
+
+// The first MMA needs only the queries and one tile of keys, so all other loads queue behind those.
+FIL_DEVICE NamedBarrier first_queries(const Schedule& schedule) {
+  return {kFirstQueriesBarrier, (2 + consumers_of(schedule)) * kWarpSize};
+}
+
+// From the start of shared memory to a consumer's first row.
+template <int kRowBytes, int kBuffers>
+FIL_DEVICE uint32_t query_buffer(int consumer, unsigned round) {
+  return round % kBuffers * kHopperRows * kRowBytes + consumer * kConsumerRows * kPanelBytes;
+}
+
 // An assert is a function call, and with one in the kernel ptxas serialises every wgmma.
 FIL_DEVICE Request load_request_or_trap(const AttentionParams& params) {
   const int64_t kv_len = load_kv_len(params);
@@ -82,11 +95,11 @@ FIL_DEVICE void write_mail(const AttentionParams& params, Request request, const
   }
 }
 
-// The whole warp calls this. `queries` points at the first row of the consumer. A lane works out
+// The whole warp calls this. A lane works out
 // the addresses of two rows and lends them to the others, so any group of heads packs.
-template <int kRowBytes, int kDataBytes, int kTileKeys>
+template <int kRowBytes, int kDataBytes, int kTileKeys, int kQueryBuffers>
 FIL_DEVICE void post_items(const AttentionParams& params, int consumer, Mailbox& mailbox,
-                           uint32_t queries) {
+                           uint32_t shared) {
   using Copy = TileCopy<kHopperRows, kRowBytes, kDataBytes, false, kWarpSize>;
   const Worker worker(params.schedule);
   const int first_row = worker.rank * kHopperRows + consumer * kConsumerRows;
@@ -104,18 +117,22 @@ FIL_DEVICE void post_items(const AttentionParams& params, int consumer, Mailbox&
     barrier_at(mailbox.was_read).wait(round % 2 ^ 1);
     write_mail(params, guess_request(params), tile, first_row, kTileKeys, is_last, mailbox);
     wait_for_previous_kernel();
-    barrier_at(mailbox.queries_were_read).wait(round % 2 ^ 1);
+    // With two buffers, the mail that was read says that the item before it has left the other one.
+    if (kQueryBuffers == 1) barrier_at(mailbox.queries_were_read).wait(round % 2 ^ 1);
+    const uint32_t queries = shared + query_buffer<kRowBytes, kQueryBuffers>(consumer, round) +
+                             Copy::first_offset(unhoisted(lane));
     FIL_UNROLL
     for (int half = 0; half < 2; ++half) {
 #pragma unroll 4
       for (int pass = 0; pass < kWarpSize / Copy::kPassRows; ++pass) {
         const auto source =
             __shfl_sync(kAllLanes, sources[half], pass * Copy::kPassRows + Copy::first_row(lane));
-        Copy::start(lane, pass, queries + half * kWarpSize * kPanelBytes + Copy::first_offset(lane),
+        Copy::start(lane, pass, queries + half * kWarpSize * kPanelBytes,
                     reinterpret_cast<const char*>(source) + Copy::first_byte(lane), true);
       }
     }
     commit_copies();
+    if (round == 0) first_queries(params.schedule).arrive();
     let_next_kernel_start();
     if (round == 0 && (params.kv_len || params.has_device_scales())) {
       write_mail(params, load_request_or_trap(params), tile, first_row, kTileKeys, is_last,

@@ -218,7 +218,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 
   // What was read from the device so far may have been stale, but is in L2 now.
   wait_for_previous_kernel();
-  const int trigger_tile = stream.tiles() - 1 - kTriggerLead;
+  const int trigger_tile = kTeams > 1 ? stream.tiles() - 1 - kTriggerLead : -1;
   if (trigger_tile <= 0) let_next_kernel_start();
   queries.start();
   if (params.kv_len) {
@@ -244,12 +244,12 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   products.hold_queries();
   Products::Output output = {};
   for (int index = 0; index < stream.tiles(); ++index) {
-    if (index == trigger_tile) let_next_kernel_start();
+    if (kTeams > 1 && index == trigger_tile) let_next_kernel_start();
     const int first_key = stream.first_key(index);
     rules.load_mask(params, first_key);
     Products::Scores scores = products.scores(stream.keys(), first_key - origin, rope);
     rules.apply(params, scores, first_key, softmax);
-    if (index == 0 || softmax.would_overflow(scores)) {
+    if ((kTeams > 1 && index == 0) || softmax.would_overflow(scores)) {
       softmax.raise_max(scores, [&](const auto& factors) { output.scale_rows(factors); });
     }
     Products::TileWeights weights;
@@ -276,13 +276,14 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     }
     merge_teams(params, tile, shared, cluster, in_cluster);
   } else {
-    // Worked out again, since the loop has no registers to keep it in.
-    const RowTile tile = row_tile(params, uniform(blockIdx.x));
+    // Worked out again, since the loop has no registers to keep the rows in.
+    const int first_row = pinned(row_in_tile(0));
     value_scale = params.value_scale.at(0, tile.kv_head);
     FIL_UNROLL
     for (int r = 0; r < kRowGroups; ++r) {
-      const bool is_row = row_in_tile(r) < tile.rows;
-      const auto writer = writer_for(params, tile, row_in_tile(r));
+      const int row = first_row + r * kGroupSize;
+      const bool is_row = row < tile.rows;
+      const auto writer = writer_for(params, tile, row);
       const float factor =
           value_scale * writer.write_stats(softmax.max[r], softmax.sum[r],
                                            is_row && fragment_column() == 0 && blockIdx.y == 0);

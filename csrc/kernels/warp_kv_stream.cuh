@@ -120,8 +120,7 @@ class WarpKvStream {
   template <class Copy>
   FIL_DEVICE void copy(const char*& next, int64_t stride, uint32_t shared) const {
     if (keys_left_ <= 0) return;
-    const unsigned own_row =
-        Copy::kRowLanes == KeyCopy::kRowLanes ? own_row_ : Copy::first_row(thread());
+    const unsigned own_row = kThreads == kWarpSize && kAlike ? own_row_ : Copy::first_row(thread());
     const int own_left = keys_left_ - int(own_row);
     FIL_UNROLL
     for (int pass = 0; pass < Copy::kPasses; ++pass) {

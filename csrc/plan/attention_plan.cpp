@@ -162,13 +162,13 @@ Launch plan_warp(AttentionParams& params, AttentionVariant variant, const Gpu& g
       few_rows && gpu.has_clusters() && tiling.shared_bytes(true) <= gpu.shared_memory;
   const Splitting splitting =
       follow_wishes(few_rows ? split_for_bandwidth(work, tiling, may_cluster, gpu)
-                             : split_for_arithmetic(work, 2 * gpu.sm_count),
+                             : split_for_arithmetic(work, 2 * gpu.sm_count, 1),
                     wishes, may_cluster, work.blocks);
   params.schedule = make_schedule(params, work, tiling.rows(), splitting, gpu, wishes);
 
   const bool in_cluster = splitting.merge == SplitMerge::kCluster;
   const int blocks = work.blocks * splitting.splits;
-  params.schedule.short_rings = wishes.tune[5] ? wishes.tune[5] - 1 : blocks > gpu.sm_count * 3 / 4;
+  params.schedule.short_rings = blocks > gpu.sm_count * 3 / 4;
   // Behind a kernel that is still draining, blocks would pair up on the SMs that free up first and
   // leave others idle. Asking for over half of an SM's shared memory gives each its own.
   const bool takes_own_sm =
@@ -182,19 +182,36 @@ Launch plan_warp(AttentionParams& params, AttentionVariant variant, const Gpu& g
           .cluster = in_cluster ? splitting.splits : 1};
 }
 
+// Half a block's rows, one block's, or those of a pair of blocks that share their loads.
+int hopper_tile_rows(const AttentionParams& params, AttentionVariant variant, const Gpu& gpu,
+                     const PlanWishes& wishes) {
+  constexpr int kPairRows = 2 * kHopperRows;
+  if (wishes.merge == SplitMerge::kCluster && gpu.sm_count > 1) return kPairRows;
+  const int rows = params.q_len * params.group.value();
+  const UnsplitWork halves = unsplit_work(params, variant, kConsumerRows, 1);
+  const bool is_small = halves.blocks <= gpu.sm_count && halves.longest_keys < 2 * kFewestSplitKeys;
+  if (rows <= kConsumerRows || is_small) return kConsumerRows;
+  // A pair halves the traffic from L2, which is worth about 2%. It pads the rows further, and at a
+  // causal or window edge both blocks compute on the keys of either.
+  const auto work_of = [&](int tile_rows) {
+    const UnsplitWork work = unsplit_work(params, variant, tile_rows, 1);
+    return float(work.blocks) * tile_rows * (float(work.longest_keys) + work.shortest_keys);
+  };
+  return gpu.sm_count % 2 == 0 && work_of(kPairRows) <= 1.02f * work_of(kHopperRows) ? kPairRows
+                                                                                     : kHopperRows;
+}
+
 Launch plan_hopper(AttentionParams& params, AttentionVariant variant, const Gpu& gpu,
                    const PlanWishes& wishes) {
-  // A pair of blocks that shares its loads halves the traffic from L2.
-  const int cluster = wishes.tune[2]                                             ? wishes.tune[2]
-                      : wishes.merge == SplitMerge::kCluster && gpu.sm_count > 1 ? 2
-                                                                                 : 1;
-  const int workers = gpu.sm_count / cluster,
-            tile_rows = wishes.tune[3] ? kConsumerRows : cluster * kHopperRows;
+  const int tile_rows =
+      wishes.tune[2] ? wishes.tune[2] : hopper_tile_rows(params, variant, gpu, wishes);
+  const int cluster = ceil_div(tile_rows, kHopperRows), workers = gpu.sm_count / cluster;
   const UnsplitWork work = unsplit_work(params, variant, tile_rows, 1);
-  const Splitting splitting =
-      follow_wishes(split_for_arithmetic(work, workers), wishes, false, work.blocks);
+  // So few rows wait on memory, which half the SMs already saturate.
+  const int useful_workers = tile_rows == kConsumerRows ? ceil_div(workers, 2) : workers;
+  const Splitting splitting = follow_wishes(split_for_arithmetic(work, useful_workers, cluster),
+                                            wishes, false, work.blocks);
   params.schedule = make_schedule(params, work, tile_rows, splitting, gpu, wishes);
-  params.schedule.short_rings = wishes.tune[5];
   return {.variant = key_of(variant),
           .kernel = kAttend,
           .grid = {min_of(params.schedule.items, workers) * cluster, 1},
@@ -231,7 +248,7 @@ AttentionPlan plan_attention(AttentionProblem& problem, const Gpu& gpu, const Pl
   // The copy engine cannot describe an empty tensor.
   KernelChoices kernels = choose_kernels(
       problem.variant, rows, gpu, params.kv_capacity > 0 ? wishes.kernel : KernelChoice::kWarp);
-  kernels.attend.compact |= wishes.tune[0] << 1;
+  if (wishes.tune[0]) kernels = warp_kernels(problem.variant, wishes.tune[0], gpu);
   if (converts(kernels)) plan_conversion(problem, kernels, plan);
   plan.attend = kernels.attend.family == Family::kHopper
                     ? plan_hopper(params, kernels.attend, gpu, wishes)

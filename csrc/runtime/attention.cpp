@@ -39,9 +39,7 @@ void describe(TensorMap& map, const AttentionParams& params, const HeadRows& row
           reinterpret_cast<CUtensorMap*>(&map),
           element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 3,
           const_cast<char*>(rows.data), sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-          CU_TENSOR_MAP_SWIZZLE_128B,
-          params.schedule.short_rings ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
-                                      : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+          CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
           CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
       "describing k and v to the copy engine");
 }
