@@ -55,8 +55,8 @@ def single_prefill_with_kv_cache(
         o_dtype: The output's type, fp16 or bf16. Defaults to that of `out`, or else of q. An fp8
             q needs this or `out`.
         custom_mask: Bool `[M, N]`, where True keeps a key. It replaces `causal`.
-        packed_custom_mask: The mask as uint8, with bit `i * N + j` in little bit order. It
-            replaces `custom_mask`.
+        packed_custom_mask: The mask as uint8, with bit `i * N + j` in little bit order. Give
+            one mask at most. With `kv_len`, a mask still spans all of k.
         causal: Attend to keys j <= p only.
         kv_layout: "NHD" or "HND", the order of the axes of k and v.
         pos_encoding_mode: "NONE", "ROPE_LLAMA" (rotates q and k on the fly) or "ALIBI".

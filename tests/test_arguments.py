@@ -7,7 +7,7 @@ import re
 import pytest
 import torch
 from calls import CALLS
-from checking import BF16, E4M3, E5M2, F16, F32, F64, assert_same_bits, describe
+from checking import BF16, E4M3, E5M2, F16, F32, F64, assert_same_bits, bits, describe
 
 import flashinfer_lite
 
@@ -222,6 +222,29 @@ def test_unsupported_head_dims(dim, value_dim, kv_dtype):
 def test_kv_len_outside_a_cpu_cache(length):
     call = CALLS["decode cluster"]("cpu")
     assert_refused(call, {"kv_len": torch.tensor(length)}, "kv_len", str(length), "1000")
+
+
+def test_two_masks():
+    mask = torch.ones(150, 300, dtype=torch.bool)
+    assert_refused(CALLS["prefill packed"]("cpu"), {"custom_mask": mask}, "custom_mask", "both")
+
+
+def test_a_freed_storage(device):
+    call = CALLS["rmsnorm"](device)
+    weight = call.arguments["weight"].clone()
+    weight.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="weight has had its storage freed"):
+        call.function(call.arguments["input"], weight)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_autograd_hears_of_every_write(device, name):
+    call = CALLS[name](device).copy()
+    before = {argument: (x.clone(), x._version) for argument, x in call.tensors.items()}
+    call()
+    for argument, x in call.tensors.items():
+        old, version = before[argument]
+        assert (x._version > version) == (not torch.equal(bits(x), bits(old))), argument
 
 
 def test_o_dtype_must_agree_with_out():

@@ -31,6 +31,22 @@ def test_very_negative_logits_are_not_masked_ones(target, queries):
 
 
 @row_classes
+def test_rope_turns_the_largest_queries(target, queries):
+    """Turned by a radian, 60000 would pass fp16's range. Powers of two leave the logits alone."""
+    problem = Attention(target, queries, 200, **ROPE)
+    problem.q.fill_(60000 / 2**16)
+    expectation = problem.using(sm_scale=2**-3).expectation()
+    problem.q.mul_(2**8).mul_(2**8)
+    problem.using(sm_scale=2**-19).check(expectation=expectation)
+
+
+def test_a_zero_query_with_a_tiny_scale(target):
+    problem = Attention(target, 12, 100, variant=Variant(BF16, E4M3), causal=True, k_scale=1e-12)
+    problem.q[5] = 0
+    problem.check()
+
+
+@row_classes
 @pytest.mark.parametrize("sign", [1, -1])
 def test_huge_equal_logits_keep_their_weights_across_splits(target, queries, sign):
     problem = Attention(target, queries, 1000)

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 from checking import BF16, E4M3, E5M2, F16, F32, assert_same_bits, describe, placed
-from problems import NORM_TYPES, NORMS, Norm, planned
+from problems import NORM_TYPES, NORMS, Norm
 
 import flashinfer_lite
 

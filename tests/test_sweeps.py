@@ -70,7 +70,10 @@ def draw_options(draw, p, position, modifiers):
         optional["logits_soft_cap"] = st.sampled_from([1.0, 30.0])
     if modifiers and p.queries is not DECODE:
         masks = st.sampled_from([0.02, 0.5]).map(p.mask)
-        optional |= {"custom_mask": masks, "packed_custom_mask": masks.map(pack_bits)}
+        packed = draw(st.booleans())
+        optional |= (
+            {"packed_custom_mask": masks.map(pack_bits)} if packed else {"custom_mask": masks}
+        )
     return position | draw(st.fixed_dictionaries({}, optional=optional))
 
 

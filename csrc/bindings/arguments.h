@@ -32,6 +32,9 @@ inline TensorView view_of(const at::TensorBase& tensor, const char* name) {
   if (!device.is_cuda() && !device.is_cpu()) {
     fail(name, " is on ", device.str(), "; expected a CUDA device or the CPU");
   }
+  if (impl.numel() > 0 && impl.storage().nbytes() == 0) {
+    fail(name, " has had its storage freed; expected a tensor with data");
+  }
   const c10::IntArrayRef sizes = impl.sizes();
   const c10::ScalarType type = tensor.scalar_type();
   TensorView view{name,
@@ -42,6 +45,15 @@ inline TensorView view_of(const at::TensorBase& tensor, const char* name) {
                   {impl.strides().data(), sizes.size()}};
   if (view.dtype == DType::kOther) view.other_dtype_name = torch_name_of(type);
   return view;
+}
+
+// So that autograd notices if it had saved a tensor that a kernel has overwritten.
+inline void mark_written(std::initializer_list<pybind11::handle> tensors_or_none) {
+  for (pybind11::handle object : tensors_or_none) {
+    if (object.is_none()) continue;
+    c10::TensorImpl* impl = THPVariable_Unpack(object.ptr()).unsafeGetTensorImpl();
+    if (!impl->is_inference()) impl->bump_version();
+  }
 }
 
 // One positional argument, under the name that the user knows it by.

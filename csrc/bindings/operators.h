@@ -7,7 +7,7 @@
 #include "plan/norm.h"
 
 #if FLASHINFER_LITE_WITH_CUDA
-#include <ATen/cuda/EmptyTensor.h>
+#include <ATen/EmptyTensor.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
@@ -24,7 +24,7 @@ struct PlanOverride {
   PlanWishes wishes;
   int sm_count = 0, shared_memory = 0;
 };
-inline thread_local PlanOverride plan_override;
+inline constinit thread_local PlanOverride plan_override;
 
 // Each operator returns a null object for CPU tensors, which then go to the reference.
 #if FLASHINFER_LITE_WITH_CUDA
@@ -32,9 +32,9 @@ inline thread_local PlanOverride plan_override;
 class GpuCall {
  public:
   GpuCall(int device, bool pdl)
-      : guard_(c10::DeviceIndex(device)),
-        queue{device, c10::cuda::getCurrentCUDAStream(c10::DeviceIndex(device)).stream(), pdl},
+      : queue{device, c10::cuda::getCurrentCUDAStream(c10::DeviceIndex(device)).stream(), pdl},
         gpu(gpu_of(device)) {
+    if (c10::cuda::current_device() != device) guard_.emplace(c10::DeviceIndex(device));
     if (plan_override.sm_count > 0) gpu.sm_count = plan_override.sm_count;
     if (plan_override.shared_memory > 0) {
       gpu.shared_memory = min_of(gpu.shared_memory, plan_override.shared_memory);
@@ -43,21 +43,20 @@ class GpuCall {
 
   // Straight from the allocator: the dispatcher would add most of a microsecond.
   py::object allocate(Shape shape, DType type, TensorView& view) const {
-    const at::TensorBase tensor =
-        at::detail::empty_cuda({shape.data(), shape.size()}, kTorchTypes[int(type)],
-                               guard_.current_device(), std::nullopt);
+    const at::TensorBase tensor = at::detail::empty_generic(
+        {shape.data(), shape.size()}, c10::cuda::CUDACachingAllocator::get(),
+        c10::DispatchKeySet(c10::DispatchKey::CUDA), kTorchTypes[int(type)], std::nullopt);
     view = view_of(tensor, "result");
     PyObject* object = THPVariable_Wrap(tensor);
     if (!object) throw py::error_already_set();
     return py::reinterpret_steal<py::object>(object);
   }
 
- private:
-  c10::cuda::CUDAGuard guard_;
-
- public:
   Queue queue;
   Gpu gpu;
+
+ private:
+  std::optional<c10::cuda::CUDAGuard> guard_;
 };
 
 inline py::object run(const AttentionArguments& in, AttentionProblem& problem, py::handle given_out,
@@ -162,7 +161,9 @@ inline py::object attention(Arguments objects) {
   const py::handle out = objects[-2], lse = objects[-1];
   const bool pdl = next("enable_pdl").flag(true);
   AttentionProblem problem = check_attention(in);
-  return in.q.device == kCpu ? py::object() : run(in, problem, out, lse, return_lse, pdl);
+  if (in.q.device == kCpu) return {};
+  mark_written({out, lse});
+  return run(in, problem, out, lse, return_lse, pdl);
 }
 
 inline py::object norm(Arguments objects) {
@@ -189,27 +190,34 @@ inline py::object norm(Arguments objects) {
   }
   const bool pdl = Argument(objects[8], "enable_pdl").flag(true);
   check_norm(in);
-  return in.input.device == kCpu ? py::object() : run(in, objects[7], pdl);
+  if (in.input.device == kCpu) return {};
+  mark_written(
+      {in.residual && !in.quantises ? objects[1] : objects[7], in.residual ? objects[2] : Py_None});
+  return run(in, objects[7], pdl);
 }
 
 inline StateViews state_of(Arguments objects, const char* values, const char* lse) {
   return {Argument(objects[0], values).activation(), Argument(objects[1], lse).activation()};
 }
 
-inline py::object merge(const MergeArguments& in) {
+inline py::object merge(Arguments objects, const MergeArguments& in) {
   check_merge(in);
-  return in.first.values.device == kCpu ? py::object() : run(in);
+  if (in.first.values.device == kCpu) return {};
+  if (in.in_place) mark_written({objects[0], objects[1]});
+  return run(in);
 }
 
 inline py::object merge_state(Arguments objects) {
-  return merge({state_of(objects, "v_a", "s_a"), state_of(objects + 2, "v_b", "s_b")});
+  return merge(objects, {state_of(objects, "v_a", "s_a"), state_of(objects + 2, "v_b", "s_b")});
 }
 
 inline py::object merge_state_in_place(Arguments objects) {
-  return merge({state_of(objects, "v", "s"), state_of(objects + 2, "v_other", "s_other"),
-                Argument(objects[4], "mask").optional_tensor(), true});
+  return merge(objects, {state_of(objects, "v", "s"), state_of(objects + 2, "v_other", "s_other"),
+                         Argument(objects[4], "mask").optional_tensor(), true});
 }
 
-inline py::object merge_states(Arguments objects) { return merge({state_of(objects, "v", "s")}); }
+inline py::object merge_states(Arguments objects) {
+  return merge(objects, {state_of(objects, "v", "s")});
+}
 
 }  // namespace flashinfer_lite

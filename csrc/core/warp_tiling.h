@@ -52,7 +52,7 @@ struct WarpTiling {
     return rope_offset() + (rope ? 32 * qk_columns : 0);
   }
   FIL_HOST_DEVICE constexpr int inbox_offset() const {
-    return query_scales_offset() + (rescales_queries ? 4 * rows() : 0);
+    return query_scales_offset() + (rope || rescales_queries ? 4 * rows() : 0);
   }
   FIL_HOST_DEVICE constexpr int shared_bytes(bool cluster) const {
     return inbox_offset() +

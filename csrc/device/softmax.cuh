@@ -35,6 +35,11 @@ class OnlineSoftmax {
     is_early_ = kAlwaysEarly || !__all_sync(kAllLanes, are_positive);
   }
 
+  // By a positive factor. A scale that is applied late must not underflow: -inf * 0 is NaN.
+  FIL_DEVICE void adjust_scale(int r, float factor) {
+    scale[r] = scales_early() ? scale[r] * factor : fmaxf(scale[r] * factor, FLT_MIN);
+  }
+
   // Whether the caller multiplies scores by `scale`, before it masks them.
   FIL_DEVICE bool scales_early() const { return kAlwaysEarly || is_early_; }
 

@@ -127,6 +127,7 @@ class Consumer {
   }
 
   FIL_DEVICE void begin_item() {
+    queries_ = uniform(shared_ + query_buffer<kQkBytes, kQueryBuffers>(warpgroup(), round_));
     barrier_at(mailbox().full).wait(round_++ % 2);
     const Mailbox::Item item = mailbox().item;
     rules_.request = {params_.q_len, item.kv_len};
@@ -191,8 +192,7 @@ class Consumer {
   }
 
   FIL_DEVICE void start_scores() {
-    const SharedOperand keys(keys_.tile()),
-        queries(shared_ + query_buffer<kQkBytes, kQueryBuffers>(warpgroup(), round_ - 1));
+    const SharedOperand keys(keys_.tile()), queries(queries_);
     const auto offset = [](int step, int rows) {
       return step / 4 * rows * kPanelBytes + step % 4 * 32;
     };
@@ -260,6 +260,7 @@ class Consumer {
   KeyRing keys_;
   ValueRing values_;
   int round_ = 0, first_key_, tiles_left_;
+  uint32_t queries_;
   bool is_last_;
   Result pending_;
   Rules rules_;

@@ -105,13 +105,11 @@ FIL_DEVICE void prepare_queries(const AttentionParams& params, const RowTile& ti
       for (float value : {low[n].x, low[n].y, high[n].x, high[n].y})
         largest = fmaxf(largest, fabsf(value));
     }
-    float factor = 1;
-    if constexpr (kRescalesQueries) {
-      // The largest element lands in [2^14, 2^15).
-      const int exponent = clamp_to(ilogbf(max_over_lanes(largest, kRowLanes)), -100, 127) - 14;
-      factor = __int_as_float(127 - exponent << 23);
-      shared_at<float>(shared + kQueryScales + 4 * row) = __int_as_float(127 + exponent << 23);
-    }
+    // The largest element lands in [2^14, 2^15). Rotation alone only needs room to grow.
+    const int exponent =
+        kRescalesQueries ? clamp_to(ilogbf(max_over_lanes(largest, kRowLanes)), -100, 127) - 14 : 1;
+    const float factor = __int_as_float(127 - exponent << 23);
+    shared_at<float>(shared + kQueryScales + 4 * row) = __int_as_float(127 + exponent << 23);
     FIL_UNROLL
     for (int n = 0; n < kLaneWords; ++n) {
       if (n * kRowLanes + threadIdx.x % kRowLanes >= kWords) break;
@@ -232,11 +230,9 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   if (kRescalesQueries || (kRope && params.q_len > 1)) {
     prepare_queries(params, tile, shared);
     __syncthreads();
-  }
-  if constexpr (kRescalesQueries) {
     FIL_UNROLL
     for (int r = 0; r < kRowGroups; ++r) {
-      softmax.scale[r] *= shared_at<float>(shared + kQueryScales + 4 * row_in_tile(r));
+      softmax.adjust_scale(r, shared_at<float>(shared + kQueryScales + 4 * row_in_tile(r)));
     }
   }
 

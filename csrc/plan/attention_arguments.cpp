@@ -81,6 +81,9 @@ void check_visibility(const AttentionArguments& in, AttentionParams& params) {
     params.kv_len = length.data;
     params.kv_len_type = length.dtype;
   }
+  if (in.custom_mask && in.packed_custom_mask) {
+    fail("custom_mask and packed_custom_mask are both given; expected at most one");
+  }
   if (const TensorView& mask = in.custom_mask) {
     check_dtype(mask, {DType::kBool});
     check_shape(mask, {params.q_len, params.kv_capacity});
@@ -115,7 +118,9 @@ void check_logits(const AttentionArguments& in, AttentionProblem& problem) {
          "'; expected 'NONE', 'ROPE_LLAMA' or 'ALIBI'");
   }
   if (in.logits_soft_cap != 0) {
-    params.soft_cap = float(check_positive("logits_soft_cap", in.logits_soft_cap));
+    // Beyond these, the cap or its inverse would leave float32, and no weight would change.
+    params.soft_cap =
+        float(clamp_to(check_positive("logits_soft_cap", in.logits_soft_cap), 1e-30, 1e30));
   }
   problem.variant.modifiers = params.soft_cap != 0 || params.alibi_heads != 0 || params.mask.data;
 

@@ -13,6 +13,9 @@ namespace {
 // What memory delivers between the end of one kernel's loads and the start of the next one's.
 constexpr int kPrefetchBytes = 4 << 20;
 
+constexpr int kFewRows =
+    16;  // The most that the warp kernel takes with a warp for each range of keys.
+
 // Which of Q, K and V go through the convert kernel first.
 struct Conversion {
   bool q, k, v;
@@ -22,6 +25,21 @@ struct KernelChoices {
   AttentionVariant attend;
   Conversion conversion;
 };
+
+UnsplitWork unsplit_work(const AttentionParams& params, AttentionVariant variant, int tile_rows,
+                         int slices) {
+  const Request request{params.q_len, params.kv_capacity};
+  const int tile_tokens = min_of(ceil_div(tile_rows, params.group.value()), params.q_len);
+  const auto keys_from = [&](int token) {
+    return KeyRange{visible_keys(params, request, token).begin,
+                    visible_keys(params, request, token + tile_tokens - 1).end}
+        .size();
+  };
+  const int first = keys_from(0), last = keys_from(params.q_len - tile_tokens);
+  return {ceil_div(params.q_len * params.group.value(), tile_rows) * params.kv_heads * slices,
+          max_of(first, last), min_of(first, last),
+          (variant.qk_dim() + variant.v_dim()) * bytes_of(variant.kv)};
+}
 
 bool hopper_can_serve(AttentionVariant variant, const Gpu& gpu) {
   return gpu.capability == 90 && gpu.shared_memory >= kHopperSharedMemory &&
@@ -52,14 +70,24 @@ KernelChoices warp_kernels(AttentionVariant variant, int rows, const Gpu& gpu) {
   return {variant, conversion};
 }
 
-KernelChoices choose_kernels(AttentionVariant variant, int rows, const Gpu& gpu,
-                             KernelChoice wish) {
+KernelChoices choose_kernels(const AttentionProblem& problem, const Gpu& gpu, KernelChoice wish) {
+  const auto& [variant, params] = problem;
+  const int rows = params.q_len * params.group.value();
+  // The copy engine cannot describe an empty tensor.
+  const bool may_use_hopper = hopper_can_serve(variant, gpu) && params.kv_capacity > 0;
+  if (wish == KernelChoice::kHopper && may_use_hopper) return hopper_kernels(variant);
+  if (wish != KernelChoice::kAny || rows <= kFewRows) return warp_kernels(variant, rows, gpu);
+
+  // A small problem finishes soonest in tiles of few rows, although each rereads its keys from L2.
+  const UnsplitWork work = unsplit_work(params, variant, kFewRows, 1);
+  const int64_t block_bytes = int64_t{work.longest_keys} * work.key_bytes;
+  if (work.blocks <= 2 * gpu.sm_count && work.blocks * block_bytes <= gpu.l2_bytes * 2LL / 3) {
+    return warp_kernels(variant, kFewRows, gpu);
+  }
   // A conversion moves the keys three times, which takes this many rows to earn back.
-  const int most_warp_rows = variant.rope || is_fp8(variant.kv) ? 128 : 16;
-  const bool prefers_hopper =
-      wish == KernelChoice::kAny ? rows > most_warp_rows : wish == KernelChoice::kHopper;
-  return prefers_hopper && hopper_can_serve(variant, gpu) ? hopper_kernels(variant)
-                                                          : warp_kernels(variant, rows, gpu);
+  const bool converts_keys = variant.rope || is_fp8(variant.kv);
+  const bool prefers_hopper = may_use_hopper && (!converts_keys || rows > 128);
+  return prefers_hopper ? hopper_kernels(variant) : warp_kernels(variant, rows, gpu);
 }
 
 AttentionVariant convert_variant(AttentionVariant given, AttentionVariant attend) {
@@ -98,26 +126,12 @@ void plan_conversion(const AttentionProblem& problem, const KernelChoices& kerne
                   .block = {kConvertThreads, 1}};
 }
 
-UnsplitWork unsplit_work(const AttentionParams& params, AttentionVariant variant, int tile_rows,
-                         int slices) {
-  const Request request{params.q_len, params.kv_capacity};
-  const int tile_tokens = min_of(ceil_div(tile_rows, params.group.value()), params.q_len);
-  const auto keys_from = [&](int token) {
-    return KeyRange{visible_keys(params, request, token).begin,
-                    visible_keys(params, request, token + tile_tokens - 1).end}
-        .size();
-  };
-  const int first = keys_from(0), last = keys_from(params.q_len - tile_tokens);
-  return {ceil_div(params.q_len * params.group.value(), tile_rows) * params.kv_heads * slices,
-          max_of(first, last), min_of(first, last),
-          (variant.qk_dim() + variant.v_dim()) * bytes_of(variant.kv)};
-}
-
-Splitting follow_wishes(Splitting choice, const PlanWishes& wishes, bool may_cluster, int blocks) {
+Splitting follow_wishes(Splitting choice, const PlanWishes& wishes, int largest_cluster,
+                        int blocks) {
   if (wishes.splits > 0) choice.splits = min_of(wishes.splits, kMaxExtent / blocks);
-  if (wishes.merge != SplitMerge::kNone && may_cluster) choice.merge = wishes.merge;
+  if (wishes.merge != SplitMerge::kNone && largest_cluster > 1) choice.merge = wishes.merge;
   if (choice.merge == SplitMerge::kCluster) {
-    const int cluster = int(std::bit_floor(unsigned(min_of(choice.splits, kLargestCluster))));
+    const int cluster = int(std::bit_floor(unsigned(min_of(choice.splits, largest_cluster))));
     if (wishes.merge == SplitMerge::kCluster) choice.splits = cluster;
     if (choice.splits != cluster) choice.merge = SplitMerge::kKernel;
   }
@@ -163,7 +177,7 @@ Launch plan_warp(AttentionParams& params, AttentionVariant variant, const Gpu& g
   const Splitting splitting =
       follow_wishes(few_rows ? split_for_bandwidth(work, tiling, may_cluster, gpu)
                              : split_for_arithmetic(work, 2 * gpu.sm_count, 1),
-                    wishes, may_cluster, work.blocks);
+                    wishes, may_cluster ? gpu.largest_cluster() : 1, work.blocks);
   params.schedule = make_schedule(params, work, tiling.rows(), splitting, gpu, wishes);
 
   const bool in_cluster = splitting.merge == SplitMerge::kCluster;
@@ -189,7 +203,8 @@ int hopper_tile_rows(const AttentionParams& params, AttentionVariant variant, co
   if (wishes.merge == SplitMerge::kCluster && gpu.sm_count > 1) return kPairRows;
   const int rows = params.q_len * params.group.value();
   const UnsplitWork halves = unsplit_work(params, variant, kConsumerRows, 1);
-  const bool is_small = halves.blocks <= gpu.sm_count && halves.longest_keys < 2 * kFewestSplitKeys;
+  const bool is_small =
+      halves.blocks <= gpu.sm_count && halves.longest_keys <= 2 * kFewestSplitKeys;
   if (rows <= kConsumerRows || is_small) return kConsumerRows;
   // A pair halves the traffic from L2, which is worth about 2%. It pads the rows further, and at a
   // causal or window edge both blocks compute on the keys of either.
@@ -209,8 +224,8 @@ Launch plan_hopper(AttentionParams& params, AttentionVariant variant, const Gpu&
   const UnsplitWork work = unsplit_work(params, variant, tile_rows, 1);
   // So few rows wait on memory, which half the SMs already saturate.
   const int useful_workers = tile_rows == kConsumerRows ? ceil_div(workers, 2) : workers;
-  const Splitting splitting = follow_wishes(split_for_arithmetic(work, useful_workers, cluster),
-                                            wishes, false, work.blocks);
+  const Splitting splitting =
+      follow_wishes(split_for_arithmetic(work, useful_workers, cluster), wishes, 1, work.blocks);
   params.schedule = make_schedule(params, work, tile_rows, splitting, gpu, wishes);
   return {.variant = key_of(variant),
           .kernel = kAttend,
@@ -243,12 +258,8 @@ bool converts(const KernelChoices& kernels) {
 AttentionPlan plan_attention(AttentionProblem& problem, const Gpu& gpu, const PlanWishes& wishes) {
   AttentionParams& params = problem.params;
   AttentionPlan plan;
-  const int rows = params.q_len * params.group.value();
-  if (rows == 0) return plan;
-  // The copy engine cannot describe an empty tensor.
-  KernelChoices kernels = choose_kernels(
-      problem.variant, rows, gpu, params.kv_capacity > 0 ? wishes.kernel : KernelChoice::kWarp);
-  if (wishes.tune[0]) kernels = warp_kernels(problem.variant, wishes.tune[0], gpu);
+  if (params.q_len == 0) return plan;
+  const KernelChoices kernels = choose_kernels(problem, gpu, wishes.kernel);
   if (converts(kernels)) plan_conversion(problem, kernels, plan);
   plan.attend = kernels.attend.family == Family::kHopper
                     ? plan_hopper(params, kernels.attend, gpu, wishes)
@@ -259,13 +270,12 @@ AttentionPlan plan_attention(AttentionProblem& problem, const Gpu& gpu, const Pl
 
 std::vector<VariantKey> attention_variants(AttentionVariant variant, const Gpu& gpu) {
   std::vector<VariantKey> keys;
-  for (KernelChoice wish : {KernelChoice::kWarp, KernelChoice::kHopper}) {
-    for (int rows : {8, 16, 64, 128}) {
-      const KernelChoices kernels = choose_kernels(variant, rows, gpu, wish);
-      keys.push_back(key_of(kernels.attend));
-      if (converts(kernels)) keys.push_back(key_of(convert_variant(variant, kernels.attend)));
-    }
-  }
+  const auto add = [&](const KernelChoices& kernels) {
+    keys.push_back(key_of(kernels.attend));
+    if (converts(kernels)) keys.push_back(key_of(convert_variant(variant, kernels.attend)));
+  };
+  for (int rows : {8, 16, 64, 128}) add(warp_kernels(variant, rows, gpu));
+  if (hopper_can_serve(variant, gpu)) add(hopper_kernels(variant));
   std::ranges::sort(keys);
   keys.erase(std::ranges::unique(keys).begin(), keys.end());
   return keys;

@@ -14,8 +14,10 @@ struct Gpu {
   int l2_bytes = 50 << 20;
 
   bool has_pdl() const { return capability >= 90; }
-  // The 16-block clusters of the data-centre parts.
+  // Only the data-centre parts are planned with clusters.
   bool has_clusters() const { return capability >= 90 && capability < 110; }
+  // A cluster lies within one GPC, and only the full-size parts are sure to have 16 SMs in one.
+  int largest_cluster() const { return sm_count >= 128 ? 16 : 8; }
 };
 
 void check_capability(int capability);

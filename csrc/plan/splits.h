@@ -39,7 +39,7 @@ inline Splitting split_for_bandwidth(const UnsplitWork& work, const WarpTiling& 
   // the SMs they would double up on some.
   const int room = max_of(gpu.sm_count * 3 / 4 / work.blocks, min_of(splits, 2));
   const int cluster = int(min_of(std::bit_floor(unsigned(room)),
-                                 std::bit_ceil(unsigned(min_of(trips, kLargestCluster)))));
+                                 std::bit_ceil(unsigned(min_of(trips, gpu.largest_cluster())))));
   const bool is_short =
       keys <= kOneLaunchKeys || int64_t{keys} * work.key_bytes <= cluster * kClusterBlockBytes;
   return is_short || cluster >= splits ? Splitting{cluster, SplitMerge::kCluster}

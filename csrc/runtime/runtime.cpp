@@ -97,7 +97,7 @@ void launch(const Launch& shape, const void* params, const Queue& queue) {
 
   CUlaunchAttribute attributes[2];
   unsigned count = 0;
-  if (queue.pdl && gpu_of(queue.device).has_pdl()) {
+  if (queue.pdl && devices[queue.device].gpu.has_pdl()) {
     attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
     attributes[count++].value.programmaticStreamSerializationAllowed = 1;
   }
