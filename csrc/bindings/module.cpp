@@ -68,13 +68,12 @@ Choice one_of(const char* name, py::handle value, const char* first, const char*
   return Choice(text == first ? 1 : 2);
 }
 
-void override_plan(py::handle kernel, int splits, py::handle merge, int sm_count, int shared_memory,
-                   py::tuple tune) {
+void override_plan(py::handle kernel, int splits, py::handle merge, int sm_count,
+                   int shared_memory) {
   plan_override = {{one_of<KernelChoice>("kernel", kernel, "warp", "hopper"), splits,
                     one_of<SplitMerge>("merge", merge, "cluster", "kernel")},
                    sm_count,
                    shared_memory};
-  for (size_t i = 0; i < tune.size(); ++i) plan_override.wishes.tune[i] = tune[i].cast<int>();
 }
 
 }  // namespace
@@ -87,8 +86,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
 
   using namespace py::literals;
   module.def("override_plan", override_plan, "kernel"_a = py::none(), "splits"_a = 0,
-             "merge"_a = py::none(), "sm_count"_a = 0, "shared_memory"_a = 0,
-             "tune"_a = py::tuple());
+             "merge"_a = py::none(), "sm_count"_a = 0, "shared_memory"_a = 0);
   module.def("attention_variants", [](int capability, std::string_view q, std::string_view kv,
                                       int qk_dim, int v_dim, bool rope, bool modifiers) {
     const AttentionVariant variant =

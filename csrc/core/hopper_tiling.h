@@ -53,7 +53,10 @@ FIL_HOST_DEVICE constexpr HopperTiling hopper_tiling(AttentionVariant variant) {
   // What the registers leave beside the output. Where Q K^T is cheap, the softmax sets the pace,
   // and wider tiles spread its fixed costs.
   const bool is_cheap = tiling.qk_bytes == kPanelBytes && !variant.modifiers;
-  tiling.tile_keys = variant.v_dim() > 128 ? (variant.modifiers ? 64 : 80) : is_cheap ? 192 : 128;
+  tiling.tile_keys = variant.v_dim() > 128  ? (variant.modifiers ? 64 : 80)
+                     : !is_cheap            ? 128
+                     : variant.v_dim() > 64 ? 160
+                                            : 192;
   if (tiling.shared_bytes() > kHopperSharedMemory) tiling.query_buffers = 1;
   return tiling;
 }

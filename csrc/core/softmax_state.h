@@ -68,9 +68,10 @@ FIL_HOST_DEVICE SoftmaxState<kWidth> merge(const SoftmaxState<kWidth> (&parts)[k
   return total;
 }
 
-// Attention kernels merge splits four output columns at a time, and a lane takes four splits.
+// Attention kernels merge splits four output columns at a time, and a lane takes up to five
+// splits, so that a warp covers one from each SM of an H100.
 inline constexpr int kMergeWidth = 4;
-inline constexpr int kMergeBatch = 4;
+inline constexpr int kMergeBatch = 5;
 inline constexpr int kMergeThreads = 128;
 
 }  // namespace flashinfer_lite

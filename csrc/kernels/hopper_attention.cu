@@ -21,7 +21,7 @@ constexpr int kWarpRows = 16;
 // The block has 168 registers a thread. The loaders keep more than the least if the tiles allow.
 constexpr int kTileRegisters =
     kValueColumns / 2 + kTileKeys * 3 / 4 + (kVariant.modifiers ? 16 : 0);
-constexpr int kConsumerRegisters = kTileRegisters > 176 ? 240 : 232;
+constexpr int kConsumerRegisters = kTileRegisters > 184 ? 240 : 232;
 constexpr int kLoaderRegisters = 3 * 168 - kHopperConsumers * kConsumerRegisters;
 
 using KeyRing = TileRing<kHopperStages, kTileKeys, kQkBytes, bytes_of(kQk)>;
@@ -60,11 +60,12 @@ FIL_DEVICE void load_tiles(const AttentionParams& params, const TensorMap& map, 
   if (worker.blocks > 1) ring.wait_until_drained();
 }
 
-// One MMA is at most 128 columns wide. issue(first column, its width as a type)
+// One MMA is 64, 80 or 128 columns wide. issue(first column, its width as a type)
 template <int kColumns, class Issue>
 FIL_DEVICE void for_each_mma(Issue issue) {
-  issue(0, std::integral_constant<int, min_of(kColumns, 128)>{});
-  if constexpr (kColumns > 128) issue(128, std::integral_constant<int, kColumns - 128>{});
+  constexpr int kFirst = kColumns == 160 ? 80 : min_of(kColumns, 128);
+  issue(0, std::integral_constant<int, kFirst>{});
+  if constexpr (kColumns > kFirst) issue(kFirst, std::integral_constant<int, kColumns - kFirst>{});
 }
 
 // One warp's 16 rows, through all of its block's items. Each tile's P V is issued together with the

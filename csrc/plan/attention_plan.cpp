@@ -139,19 +139,17 @@ Splitting follow_wishes(Splitting choice, const PlanWishes& wishes, int largest_
 }
 
 Schedule make_schedule(const AttentionParams& params, const UnsplitWork& work, int tile_rows,
-                       Splitting splitting, const Gpu& gpu, const PlanWishes& wishes) {
+                       Splitting splitting, const Gpu& gpu) {
   const auto [splits, merge] = splitting;
   const int row_tiles = ceil_div(params.q_len * params.group.value(), tile_rows);
   const int64_t reused_bytes = row_tiles > 1 ? int64_t{work.longest_keys} * work.key_bytes : 0;
-  const int64_t l2_share = wishes.tune[4] ? wishes.tune[4] * (1LL << 20) : gpu.l2_bytes / 2;
+  const int64_t l2_share = gpu.l2_bytes / 2;
   int section_heads = params.kv_heads;
   while (section_heads > 1 &&
          (section_heads * reused_bytes > l2_share || params.kv_heads % section_heads != 0)) {
     --section_heads;
   }
-  const int prefetch_bytes = wishes.tune[1]                  ? wishes.tune[1] * 1024
-                             : merge == SplitMerge::kCluster ? kPrefetchBytes / 2
-                                                             : kPrefetchBytes;
+  const int prefetch_bytes = merge == SplitMerge::kCluster ? kPrefetchBytes / 2 : kPrefetchBytes;
   return {
       .splits = FastDivisor(splits),
       .section_heads = FastDivisor(section_heads),
@@ -178,7 +176,7 @@ Launch plan_warp(AttentionParams& params, AttentionVariant variant, const Gpu& g
       follow_wishes(few_rows ? split_for_bandwidth(work, tiling, may_cluster, gpu)
                              : split_for_arithmetic(work, 2 * gpu.sm_count, 1),
                     wishes, may_cluster ? gpu.largest_cluster() : 1, work.blocks);
-  params.schedule = make_schedule(params, work, tiling.rows(), splitting, gpu, wishes);
+  params.schedule = make_schedule(params, work, tiling.rows(), splitting, gpu);
 
   const bool in_cluster = splitting.merge == SplitMerge::kCluster;
   const int blocks = work.blocks * splitting.splits;
@@ -206,11 +204,14 @@ int hopper_tile_rows(const AttentionParams& params, AttentionVariant variant, co
   const bool is_small =
       halves.blocks <= gpu.sm_count && halves.longest_keys <= 2 * kFewestSplitKeys;
   if (rows <= kConsumerRows || is_small) return kConsumerRows;
-  // A pair halves the traffic from L2, which is worth about 2%. It pads the rows further, and at a
-  // causal or window edge both blocks compute on the keys of either.
+  // A pair halves the traffic from L2, which is worth about 2%. It pads the rows further, and once
+  // it spans more tokens than a tile has keys, both blocks compute on the edge tiles of either.
+  const bool widens_edges =
+      kPairRows > int64_t{hopper_tiling(variant).tile_keys} * params.group.value();
   const auto work_of = [&](int tile_rows) {
     const UnsplitWork work = unsplit_work(params, variant, tile_rows, 1);
-    return float(work.blocks) * tile_rows * (float(work.longest_keys) + work.shortest_keys);
+    return float(work.blocks) * tile_rows *
+           (widens_edges ? float(work.longest_keys) + work.shortest_keys : 1);
   };
   return gpu.sm_count % 2 == 0 && work_of(kPairRows) <= 1.02f * work_of(kHopperRows) ? kPairRows
                                                                                      : kHopperRows;
@@ -218,15 +219,14 @@ int hopper_tile_rows(const AttentionParams& params, AttentionVariant variant, co
 
 Launch plan_hopper(AttentionParams& params, AttentionVariant variant, const Gpu& gpu,
                    const PlanWishes& wishes) {
-  const int tile_rows =
-      wishes.tune[2] ? wishes.tune[2] : hopper_tile_rows(params, variant, gpu, wishes);
+  const int tile_rows = hopper_tile_rows(params, variant, gpu, wishes);
   const int cluster = ceil_div(tile_rows, kHopperRows), workers = gpu.sm_count / cluster;
   const UnsplitWork work = unsplit_work(params, variant, tile_rows, 1);
   // So few rows wait on memory, which half the SMs already saturate.
   const int useful_workers = tile_rows == kConsumerRows ? ceil_div(workers, 2) : workers;
   const Splitting splitting =
       follow_wishes(split_for_arithmetic(work, useful_workers, cluster), wishes, 1, work.blocks);
-  params.schedule = make_schedule(params, work, tile_rows, splitting, gpu, wishes);
+  params.schedule = make_schedule(params, work, tile_rows, splitting, gpu);
   return {.variant = key_of(variant),
           .kernel = kAttend,
           .grid = {min_of(params.schedule.items, workers) * cluster, 1},

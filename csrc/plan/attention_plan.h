@@ -15,7 +15,6 @@ struct PlanWishes {
   KernelChoice kernel = KernelChoice::kAny;
   int splits = 0;
   SplitMerge merge = SplitMerge::kNone;
-  int tune[8] = {};
 };
 
 struct AttentionPlan {

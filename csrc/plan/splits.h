@@ -30,9 +30,23 @@ inline Splitting split_for_bandwidth(const UnsplitWork& work, const WarpTiling& 
   constexpr int kOneLaunchKeys = 2048;
   // What an SM reads in the time that the second kernel takes.
   constexpr int kClusterBlockBytes = 128 << 10;
+  // From here on, the last percent of bandwidth is worth more than a quick start.
+  constexpr int kHalfGpuBytes = 96 << 20;
   const int keys = work.longest_keys, trip_keys = tiling.teams * tiling.tile_keys;
   const int trips = ceil_div(max_of(keys, 1), trip_keys);
-  const int splits = clamp_to(gpu.sm_count / work.blocks, 1, min_of(trips, kMostSplits));
+  const auto splits_over = [&](int sms) {
+    return clamp_to(sms / work.blocks, 1, min_of(trips, kMostSplits));
+  };
+  int splits = splits_over(gpu.sm_count);
+  // The merge kernel's blocks crowd onto whichever SMs are idle, so a few idle ones are worst. Half
+  // of them saturate memory too, unless they also widen fp8, and leave room to start the next call.
+  const int half = splits_over(gpu.sm_count / 2);
+  const int64_t bytes = int64_t{keys} * work.key_bytes * work.blocks;
+  if (gpu.has_pdl() && splits * work.blocks < gpu.sm_count &&
+      9 * half * work.blocks >= 4 * gpu.sm_count &&
+      bytes <= (tiling.kv_bytes == 2 ? kHalfGpuBytes : kHalfGpuBytes / 12)) {
+    splits = half;
+  }
   if (!may_cluster) return {splits};
 
   // Pairs fit on any two SMs. Larger clusters leave gaps in each GPC, and past three quarters of
