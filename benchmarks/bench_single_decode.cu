@@ -61,13 +61,6 @@ Buffer random_buffer(int64_t count, uint64_t seed) {
   return buffer;
 }
 
-// nvbench empties the L2 by writing, and the timed kernel would pay to write those lines back.
-// Reading twice its size afterwards leaves only clean ones, as flashinfer_lite.testing does.
-__global__ void read_through(const uint4* vectors, int64_t count, unsigned* never_written) {
-  const int64_t index = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
-  if (index < count && vectors[index].x != 0) *never_written = 1;
-}
-
 void decode(nvbench::state& state) {
   const std::string &kv_dtype = state.get_string("kv_dtype"), &layout = state.get_string("layout");
   if (kv_dtype != "fp16" && kv_dtype != "e5m2") return state.skip("kv_dtype is fp16 or e5m2");
@@ -106,18 +99,8 @@ void decode(nvbench::state& state) {
   state.add_global_memory_reads(2 * q_elements + 2 * kv_elements * (fp8 ? 1 : 2));
   state.add_global_memory_writes(2 * q_elements);
   // nvbench's batch mode reuses one set of buffers, which would time a warm L2.
-  const int64_t flush_bytes = 2LL * gpu_of(device).l2_bytes,
-                flush_vectors = flush_bytes / sizeof(uint4);
-  const Buffer zeros = allocate(flush_bytes);
-  NVBENCH_CUDA_CALL(cudaMemset(zeros.get(), 0, flush_bytes));
-  state.exec(nvbench::exec_tag::timer | nvbench::exec_tag::no_batch, [&](nvbench::launch& launch,
-                                                                         auto& timer) {
-    read_through<<<(flush_vectors + 255) / 256, 256, 0, launch.get_stream()>>>(
-        static_cast<uint4*>(zeros.get()), flush_vectors, static_cast<unsigned*>(zeros.get()));
-    timer.start();
-    run(launch.get_stream());
-    timer.stop();
-  });
+  state.exec(nvbench::exec_tag::no_batch,
+             [&](nvbench::launch& launch) { run(launch.get_stream()); });
 }
 
 }  // namespace

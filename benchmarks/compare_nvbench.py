@@ -9,6 +9,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+import torch
+
 from flashinfer_lite.testing.timers import EventTimer, L2Flush
 
 from .bench_decode import grid
@@ -54,21 +56,35 @@ def run_nvbench(program: Path) -> dict:
 
 
 def compare(times: list[tuple[Axes, float]]) -> bool:
-    pool, flush, rows = Pool(cli.DEVICE, POOL_BYTES), L2Flush(cli.DEVICE), []
+    """nvbench flushes by writing, and the timed kernel pays to write those lines back.
+
+    So our timer runs twice: with its own clean flush, and with one like nvbench's. Only the second
+    times the same work, so it gives the verdict.
+    """
+    pool = Pool(cli.DEVICE, POOL_BYTES)
+    l2_bytes = torch.cuda.get_device_properties(cli.DEVICE).L2_cache_size
+    flushes = [
+        L2Flush(cli.DEVICE),
+        torch.empty(l2_bytes, dtype=torch.uint8, device=cli.DEVICE).zero_,
+    ]
+    rows, agreeing = [], [0, 0]
     for axes, theirs in times:
         ours = grid(**axes)[0]
         call = ours.bind(*pool.input_sets(ours.problem, 1)[0])
         call()
-        timer = EventTimer(call, flush)
-        for _ in range(SAMPLES):
-            timer.sample()
-        median = statistics.median(timer.collect()) * 1e3
-        verdict = "yes" if agree(median, theirs) else "NO"
-        rows.append([*axes.values(), f"{theirs:.2f}", f"{median:.2f}", verdict])
-    print(table([*times[0][0], "nvbench µs", "Ours", "Agrees"], rows))
-    agreeing = sum(row[-1] == "yes" for row in rows)
-    print(f"\nWithin 10% or 1 µs: {agreeing} of {len(rows)} cells.")
-    return agreeing == len(rows)
+        rows.append([*axes.values(), f"{theirs:.2f}"])
+        for index, flush in enumerate(flushes):
+            timer = EventTimer(call, flush)
+            for _ in range(SAMPLES):
+                timer.sample()
+            median = statistics.median(timer.collect()) * 1e3
+            agreeing[index] += agree(median, theirs)
+            rows[-1] += [f"{median:.2f}", "yes" if agree(median, theirs) else "NO"]
+    titles = ["nvbench µs", "Ours", "Agrees", "Ours, flushed by writing", "Agrees"]
+    print(table([*times[0][0], *titles], rows))
+    print(f"\nWithin 10% or 1 µs, of {len(rows)} cells: {agreeing[0]} with our flush,", end=" ")
+    print(f"{agreeing[1]} with one like nvbench's.")
+    return agreeing[1] == len(rows)
 
 
 if __name__ == "__main__":

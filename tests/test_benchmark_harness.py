@@ -228,12 +228,29 @@ def test_the_comparison_with_nvbench(gpu, monkeypatch, capsys):
         axes = [{"name": "size", "type": "int64", "value": str(size)}]
         return {"is_skipped": False, "axis_values": axes, "summaries": [median]}
 
-    states = [state(2048, "3e-6"), state(32768, "35e-6"), state(32768, "40e-6")]
+    dirty = []
+
+    def flush_by_writing(tensor):
+        gpu.read(tensor)
+        dirty.append(tensor)
+
+    def kernel(x):
+        gpu.read(x, slowness=2 if dirty else 1)
+        dirty.clear()
+
+    def grid(size):
+        return [Contender("ours", Doubling(size), lambda x: lambda: kernel(x))]
+
+    # These agree after both flushes, after the one that writes, and after the clean one.
+    states = [state(512, "1e-6"), state(32768, "70e-6"), state(32768, "35e-6")]
     times = compare_nvbench.nvbench_times({"benchmarks": [{"states": states}]})
+    monkeypatch.setattr(torch.Tensor, "zero_", flush_by_writing)
     monkeypatch.setattr(compare_nvbench, "POOL_BYTES", 1 << 20)
-    monkeypatch.setattr(compare_nvbench, "grid", lambda size: [reader(gpu, "ours", size, 1)])
-    assert compare_nvbench.compare(times[:2]) and not compare_nvbench.compare(times)
-    assert "of 3 cells: 2 with our flush" in capsys.readouterr().out
+    monkeypatch.setattr(compare_nvbench, "grid", grid)
+    assert compare_nvbench.compare(times[:2])
+    assert "of 2 cells: 1 with our flush, 2 with one like nvbench's" in capsys.readouterr().out
+    assert not compare_nvbench.compare(times[::2])
+    assert "of 2 cells: 2 with our flush, 1 with one like nvbench's" in capsys.readouterr().out
 
 
 def test_each_builder_runs_once_and_only_a_real_failure_counts():
