@@ -57,7 +57,8 @@ inline void check_launch(const Launch& launch, const Gpu& gpu) {
   const int threads = launch.block[0] * launch.block[1];
   CHECK(threads >= kWarpSize && threads <= 1024 && threads % kWarpSize == 0);
   CHECK(launch.shared_bytes >= 0 && launch.shared_bytes <= gpu.shared_memory);
-  CHECK(launch.cluster >= 1 && launch.cluster <= (gpu.has_clusters() ? 16 : 1));
+  CHECK(launch.cluster >= 1 && launch.cluster <= (gpu.has_clusters() ? gpu.largest_cluster() : 1));
+  CHECK(launch.cluster <= 16);
   CHECK(launch.grid[0] % launch.cluster == 0);
 }
 

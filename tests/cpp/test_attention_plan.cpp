@@ -5,6 +5,7 @@
 #include "core/convert_params.h"
 #include "core/hopper_tiling.h"
 #include "core/softmax_state.h"
+#include "core/warp_tiling.h"
 #include "plan/attention_plan.h"
 
 using namespace flashinfer_lite;
@@ -58,16 +59,19 @@ void check_resources(const AttentionProblem& problem, const AttentionPlan& plan,
     CHECK(plan.attend.shared_bytes >= hopper_tiling(kernel_of(plan)).shared_bytes());
     // A cluster is a pair that shares its loads. Every block is resident and has a first item.
     CHECK(schedule.merge != SplitMerge::kCluster && plan.attend.cluster <= 2);
-    CHECK(schedule.tile_rows == plan.attend.cluster * kHopperRows);
+    const bool is_half_block = schedule.tile_rows == kConsumerRows && plan.attend.cluster == 1;
+    CHECK(is_half_block || schedule.tile_rows == plan.attend.cluster * kHopperRows);
     CHECK(plan.attend.grid[0] <= gpu.sm_count);
     CHECK(plan.attend.grid[0] / plan.attend.cluster <= schedule.items);
   } else {
+    CHECK(schedule.tile_rows == warp_tiling(kernel_of(plan)).rows());
     CHECK(plan.attend.grid[0] == schedule.items);
     CHECK(plan.attend.cluster == (schedule.merge == SplitMerge::kCluster ? splits : 1));
   }
   CHECK(plan.merge_splits.is_empty() == (schedule.merge != SplitMerge::kKernel));
   if (plan.merge_splits.is_empty()) return;
   check_launch(plan.merge_splits, gpu);
+  CHECK((1 << schedule.merge_lanes_log2) <= kWarpSize);
   const int64_t rows = int64_t{params.q_len} * params.query_heads;
   const int64_t threads = int64_t{plan.merge_splits.grid[0]} * plan.merge_splits.block[0];
   CHECK((threads >> schedule.merge_lanes_log2) * kMergeWidth >= rows * problem.variant.v_dim());
@@ -216,11 +220,11 @@ int main() {
     gpu.l2_bytes >>= between(0, 10);  // So that these small problems have several sections.
     AttentionParams params = check_plan(sizes, any_variant(), gpu, any_wishes());
     check_order(params);
-    check_coverage(params, sizes.kv_len, one_of({8, 64, 80, 128}));
+    check_coverage(params, sizes.kv_len, one_of({8, 64, 80, 128, 160, 192}));
     // The length on the device may be less than the one planned for.
     const int length = one_of({sizes.kv_len, between(0, sizes.kv_len)});
     params.kv_len = &length;
-    check_coverage(params, length, one_of({8, 64, 80, 128}));
+    check_coverage(params, length, one_of({8, 64, 80, 128, 160, 192}));
   }
   for (int trial = 0; trial < 300000; ++trial) {
     Sizes sizes{any_magnitude(17), any_magnitude(30), any_magnitude(7), any_magnitude(6)};

@@ -11,7 +11,7 @@ using namespace flashinfer_lite;
 void check_tiling(AttentionVariant variant) {
   CASE(int(variant.q), variant.qk_dim(), variant.v_dim(), variant.modifiers);
   const HopperTiling tiling = hopper_tiling(variant);
-  CHECK(tiling.stages >= 2 && tiling.shared_bytes() <= kHopperSharedMemory);
+  CHECK(kHopperStages >= 2 && tiling.shared_bytes() <= kHopperSharedMemory);
   CHECK(tiling.qk_bytes >= variant.qk_dim() * bytes_of(variant.q));
   CHECK(tiling.value_bytes >= variant.v_dim() * 2);
   CHECK(tiling.tile_keys <= kConvertMargin);

@@ -45,7 +45,7 @@ int main() {
   CHECK(log_sum_exp(empty.max, empty.sum) == -kInfinity);
 
   for (int trial = 0; trial < 20000; ++trial) {
-    check_against_softmax(one_of({0.0f, 200.0f, -7e4f, 1e7f, -1e30f}),
+    check_against_softmax(one_of({0.0f, 200.0f, -7e4f, 1e7f, -1e30f, kNoKeys}),
                           one_of({0.0f, 1.0f, 10.0f, 300.0f}), between(1, 20));
   }
 }
