@@ -1,19 +1,24 @@
-"""The manual's API page: its samples run, and it covers every public function."""
+"""The samples of the README and the API page run, and that page covers every public function."""
 
 import re
 from pathlib import Path
 
+import pytest
+
 import flashinfer_lite
 
-PAGE = Path(__file__).parents[1] / "docs" / "api.md"
+ROOT = Path(__file__).parents[1]
+PAGE = ROOT / "docs" / "api.md"
 
 
-def test_the_samples_run(device):
-    samples = re.findall(r"```python\n(.*?)```", PAGE.read_text(encoding="utf-8"), re.DOTALL)
+@pytest.mark.parametrize("page, result", [("README.md", "token"), ("docs/api.md", "merged")])
+def test_the_samples_run(device, page, result):
+    text = (ROOT / page).read_text(encoding="utf-8")
+    samples = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
     script = "\n".join(samples).replace("torch.cuda.is_available()", str(device == "cuda"))
     variables = {}
-    exec(compile(script, PAGE, "exec"), variables)
-    assert variables["merged"].device.type == device
+    exec(compile(script, page, "exec"), variables)
+    assert variables[result].device.type == device
 
 
 def test_every_function_is_listed():
