@@ -7,6 +7,7 @@ from . import jit
 # Named here so that a tool that probes every module for an attribute does not start a build.
 _FUNCTIONS = (
     "attention",
+    "paged_attention",
     "norm",
     "merge_state",
     "merge_state_in_place",

@@ -13,7 +13,8 @@ struct Operator {
   Py_ssize_t arity;
 };
 
-constexpr Operator kAttention{"attention", attention, 27};
+constexpr Operator kAttention{"attention", attention<false>, 27};
+constexpr Operator kPagedAttention{"paged_attention", attention<true>, 29};
 constexpr Operator kNorm{"norm", norm, 9};
 constexpr Operator kMergeState{"merge_state", merge_state, 4};
 constexpr Operator kMergeStateInPlace{"merge_state_in_place", merge_state_in_place, 5};
@@ -79,9 +80,13 @@ void override_plan(py::handle kernel, int splits, py::handle merge, int sm_count
 }  // namespace
 
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
-  static PyMethodDef operators[] = {method<kAttention>(),   method<kNorm>(),
-                                    method<kMergeState>(),  method<kMergeStateInPlace>(),
-                                    method<kMergeStates>(), {}};
+  static PyMethodDef operators[] = {method<kAttention>(),
+                                    method<kPagedAttention>(),
+                                    method<kNorm>(),
+                                    method<kMergeState>(),
+                                    method<kMergeStateInPlace>(),
+                                    method<kMergeStates>(),
+                                    {}};
   if (PyModule_AddFunctions(module.ptr(), operators) != 0) throw py::error_already_set();
 
   using namespace py::literals;

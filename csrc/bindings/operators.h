@@ -121,7 +121,12 @@ py::object run(const Arguments&...) {
 
 using Arguments = PyObject* const*;
 
-inline py::object attention(Arguments objects) {
+// The paged form ends with two more arguments, page_table and kv_start.
+template <bool kPaged>
+py::object attention(Arguments objects) {
+  constexpr int kDenseArguments = 27;
+  const Argument page_table(kPaged ? objects[kDenseArguments] : Py_None, "page_table");
+  const Argument kv_start(kPaged ? objects[kDenseArguments + 1] : Py_None, "kv_start");
   const auto next = [&](const char* name) { return Argument(*objects++, name); };
   const auto optional_scale = [](Argument scale) {
     return scale.is_none() ? std::nullopt : std::optional(scale.scale());
@@ -157,10 +162,14 @@ inline py::object attention(Arguments objects) {
       .o_dtype = next("o_dtype").output_dtype(),
       .out = out_after_return_lse().optional_activation(),
       .lse = next("lse").optional_activation(),
+      .page_table = page_table.optional_tensor(),
+      .kv_start = kv_start.optional_tensor(),
   };
   const py::handle out = objects[-2], lse = objects[-1];
   const bool pdl = next("enable_pdl").flag(true);
   AttentionProblem problem = check_attention(in);
+  if (kPaged && in.q.device == kCpu)
+    fail("q is on cpu; expected a Hopper GPU for paged or ragged k and v");
   if (in.q.device == kCpu) return {};
   mark_written({out, lse});
   return run(in, problem, out, lse, return_lse, pdl);

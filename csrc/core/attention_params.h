@@ -19,6 +19,30 @@ struct HeadRows {
   }
 };
 
+// int32 or int64 on the device. Volatile, since it may be read both before and after the wait for
+// the previous kernel.
+struct Indices {
+  const void* data = nullptr;
+  bool is_int64 = false;
+
+  explicit FIL_HOST_DEVICE operator bool() const { return data != nullptr; }
+  FIL_HOST_DEVICE int64_t operator[](int index) const {
+    return is_int64 ? static_cast<const volatile int64_t*>(data)[index]
+                    : static_cast<const volatile int32_t*>(data)[index];
+  }
+};
+
+// Where a request's keys lie within K and V. Dense K and V are one page that starts with key 0.
+struct KvPages {
+  Indices table;  // Paged: the request's pages, in order.
+  Indices start;  // Ragged: the slot of its first key in the one page.
+  FastDivisor size;
+  int count = 1;
+  int64_t k_stride = 0, v_stride = 0;  // In bytes.
+
+  FIL_HOST_DEVICE bool is_dense() const { return !table && !start; }
+};
+
 // Strides are in bits, which makes a bool mask and a packed one the same thing.
 struct CustomMask {
   const uint8_t* data = nullptr;
@@ -49,6 +73,7 @@ struct Schedule {
   int last_section = 0;
   int tile_rows = 0;
   int items = 0;
+  int box_keys = 0;  // That the copy engine moves at once: a power of two unless K and V are dense.
   int prefetch_keys = 0;  // Of each item, fetched into L2 while the previous kernel still runs.
   SplitMerge merge = SplitMerge::kNone;
   uint8_t merge_lanes_log2 = 0;  // Lanes that share the splits of one output vector.
@@ -65,8 +90,7 @@ struct AttentionParams {
   int query_heads = 0, kv_heads = 0;
   FastDivisor group;  // Query heads per KV head.
   int q_len = 0, kv_capacity = 0;
-  const void* kv_len = nullptr;  // On the device; kv_capacity when null.
-  DType kv_len_type = DType::kInt32;
+  Indices kv_len;  // kv_capacity if there is none.
   DType out_type = DType::kFloat16;
   DType sink_type = DType::kFloat32;
   bool causal = false;
@@ -81,6 +105,7 @@ struct AttentionParams {
   RopeTurns rope;
   ScaleProduct<2> value_scale;
   ScaleProduct<5> logit_scale;
+  KvPages pages;
 
   FIL_HOST_DEVICE bool has_device_scales() const {
     return sinks || logit_scale.device_count || value_scale.device_count;

@@ -66,7 +66,8 @@ struct alignas(64) TensorMap {
 };
 
 struct HopperParams {
-  TensorMap k, v;  // [head][key][column]; a box is one panel of this block's share of a tile.
+  TensorMap k, v;   // [page][head][slot][column]; a box is one panel of schedule.box_keys keys.
+  TensorMap v_row;  // With boxes of one key, for where a request ends. Unused if V is dense.
   AttentionParams attention;
 };
 
@@ -85,8 +86,11 @@ struct KeyTiles {
 // device. There the tiles move down to end at the length, so that V past it is never read.
 FIL_HOST_DEVICE KeyTiles key_tiles(const AttentionParams& params, Request request, KeyRange keys,
                                    int tile_keys) {
+  // Pages stop at the length box by box, and no box may straddle two of them.
+  if (!params.pages.is_dense()) keys.begin &= -params.schedule.box_keys;
   const int count = max_of(ceil_div(keys.size(), tile_keys), 1);
-  const int last_start = params.kv_len ? request.kv_len - count * tile_keys : keys.begin;
+  const int last_start =
+      params.kv_len && params.pages.is_dense() ? request.kv_len - count * tile_keys : keys.begin;
   return {min_of(keys.begin, last_start), count};
 }
 

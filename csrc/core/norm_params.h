@@ -12,8 +12,8 @@ inline constexpr int kMaxRowAxes = 4;
 // Strides are in elements, and the innermost leading axis comes first.
 struct NormRows {
   void* data = nullptr;
-  int64_t column_stride = 1;
   int64_t row_strides[kMaxRowAxes] = {};
+  int64_t column_stride = 1;
 };
 
 struct NormVector {
@@ -21,15 +21,16 @@ struct NormVector {
   int64_t stride = 1;
 };
 
+// What every form reads comes first: each further 64 bytes is a miss in the constant cache.
 struct NormParams {
   int rows = 0, width = 0;
   float inverse_width = 0, eps = 0;
   float weight_offset = 0;  // 1 for the gemma forms.
-  int prefetch_blocks = 0;  // Those that can start while the previous kernel still runs.
   int row_axes = 1;
-  NormVector weight, bias;
+  NormVector weight;
+  NormRows input, out, residual;
+  NormVector bias;
   ScaleProduct<1> quant_scale;
-  NormRows input, residual, out;
   FastDivisor axis_sizes[kMaxRowAxes - 1];
 
   // Elements from tensor.data to the start of a row.

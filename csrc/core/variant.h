@@ -57,8 +57,8 @@ constexpr Variant variant_of(VariantKey key) {
   return std::bit_cast<Variant>(key);
 }
 
-// The kernels of a library, in the order of its export. All that a longer cache or more norm rows
-// can ask for is in one library, so neither stops a running server to compile.
+// The kernels of a library, in the order of its export. All that a longer cache can ask of a
+// decode, or more rows of a norm, is in one library, so neither stops a running server to compile.
 enum AttentionKernel { kAttend, kMergeSplits };
 enum NormKernel { kRowInRegisters, kRowInCluster, kVectorLoop, kScalarLoop };
 enum MergeKernel { kMergeVectors, kMergeScalars };

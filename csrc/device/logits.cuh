@@ -10,9 +10,7 @@ namespace flashinfer_lite {
 
 // Before the wait for the previous kernel, the length may be stale, and serves only as a hint.
 FIL_DEVICE int64_t load_kv_len(const AttentionParams& params) {
-  if (!params.kv_len) return params.kv_capacity;
-  return params.kv_len_type == DType::kInt64 ? *static_cast<const volatile int64_t*>(params.kv_len)
-                                             : *static_cast<const volatile int32_t*>(params.kv_len);
+  return params.kv_len ? params.kv_len[0] : params.kv_capacity;
 }
 
 FIL_DEVICE bool is_valid_length(const AttentionParams& params, int64_t kv_len) {

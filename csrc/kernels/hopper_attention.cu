@@ -2,8 +2,7 @@
 // two that compute. core/hopper_tiling.h describes a block.
 #include "device/wgmma.cuh"
 #include "kernels/export.cuh"
-#include "kernels/hopper_items.cuh"
-#include "kernels/hopper_ring.cuh"
+#include "kernels/hopper_loader.cuh"
 
 namespace flashinfer_lite {
 namespace {
@@ -29,36 +28,6 @@ using ValueRing = TileRing<kHopperStages, kTileKeys, kTiling.value_bytes, 2>;
 using Rules = LogitRules<2, kTileKeys, kVariant.modifiers>;
 using Scores = Fragment<2, kTileKeys / 8>;
 using Output = Fragment<2, kValueColumns / 8>;
-
-template <class Ring>
-FIL_DEVICE void load_tiles(const AttentionParams& params, const TensorMap& map, Ring ring,
-                           int tiles_before_queries) {
-  const Worker worker(params.schedule);
-  Request request = guess_request(params);
-  for (int round = 0; worker.item(round) < params.schedule.items; ++round) {
-    const RowTile tile = row_tile(params, worker.item(round));
-    const auto tiles_to_load = [&] {
-      return key_tiles(params, request, tile_keys(params, request, tile, kTileKeys).any, kTileKeys);
-    };
-    KeyTiles tiles = tiles_to_load();
-    if (round == 0) {
-#pragma unroll 1
-      for (int key = 0; key < min_of(tiles.count * kTileKeys, params.schedule.prefetch_keys);
-           key += kTileKeys) {
-        Ring::prefetch(map, tile.kv_head, tiles.first_key + key, worker.rank);
-      }
-      wait_for_previous_kernel();
-      if (params.kv_len) request = load_request_or_trap(params), tiles = tiles_to_load();
-    }
-#pragma unroll 1
-    for (int index = 0; index < tiles.count; ++index) {
-      if (round == 0 && index == tiles_before_queries) first_queries(params.schedule).sync();
-      ring.load(map, tile.kv_head, tiles.first_key + index * kTileKeys, worker.rank, worker.blocks);
-    }
-    if (round == 0 && tiles.count == tiles_before_queries) first_queries(params.schedule).sync();
-  }
-  if (worker.blocks > 1) ring.wait_until_drained();
-}
 
 // One MMA is 64, 80 or 128 columns wide. issue(first column, its width as a type)
 template <int kColumns, class Issue>
@@ -301,9 +270,9 @@ __global__ void __launch_bounds__(kHopperThreads, 1)
   if (warp < kWarpgroupSize / kWarpSize) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kLoaderRegisters));
     if (warp == 0) {
-      load_tiles(params, all.k, keys, 1);
+      load_tiles<kTileKeys>(params, all.k, nullptr, keys, 1);
     } else if (warp == 1) {
-      load_tiles(params, all.v, values, 0);
+      load_tiles<kTileKeys>(params, all.v, &all.v_row, values, 0);
     } else if (const int consumer = warp - 2; consumer < consumers) {
       post_items<kQkBytes, kQkData, kTileKeys, kQueryBuffers>(params, consumer, mailboxes[consumer],
                                                               shared);

@@ -15,6 +15,11 @@ FIL_DEVICE bool is_elected() {
   return elected;
 }
 
+// What lies outside the tensor, as page -1 does, reads as zeros.
+struct BoxOrigin {
+  int page, head, slot;
+};
+
 template <int kStages, int kTileKeys, int kRowBytes, int kElementBytes>
 class TileRing {
   static constexpr int kTileBytes = kTileKeys * kRowBytes;
@@ -31,20 +36,42 @@ class TileRing {
     }
   }
 
-  // For the warp that loads this ring.
-  FIL_DEVICE void load(const TensorMap& map, int head, int first_key, int rank, int blocks) {
+  // For the warp that loads this ring: copy() starts the copies of this block's share.
+  template <class Copy>
+  FIL_DEVICE void fill(Copy copy) {
     empty(stage_).wait(phase_ ^ 1);
-    if (is_elected()) start_copies(map, head, first_key, rank, blocks);
+    if (is_elected()) full(stage_).arrive_expecting(kTileBytes);
+    copy();
     advance();
   }
 
-  static FIL_DEVICE void prefetch(const TensorMap& map, int head, int first_key, int rank) {
-    if (!is_elected()) return;
+  // Within fill(), from one lane: one box to the tile's rows from `row` on.
+  FIL_DEVICE void copy_box(const TensorMap& map, int row, BoxOrigin from, int blocks) const {
     FIL_UNROLL
     for (int panel = 0; panel < kRowBytes / kPanelBytes; ++panel) {
-      asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1,%2,%3}];" ::"l"(&map),
-                   "r"(panel * kPanelBytes / kElementBytes),
-                   "r"(first_key + rank * (kTileKeys / 2)), "r"(head));
+#define FIL_COPY(multicast, mask)                                                             \
+  asm volatile(                                                                               \
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes" multicast \
+      " [%0], [%1, {%2,%3,%4,%5}], [%6]" mask                                                 \
+      ";" ::"r"(tile() + (panel * kTileKeys + row) * kPanelBytes),                            \
+      "l"(&map), "r"(panel * kPanelBytes / kElementBytes), "r"(from.slot), "r"(from.head),    \
+      "r"(from.page), "r"(full(stage_).address), "h"(uint16_t{3})                             \
+      : "memory")
+      if (blocks == 1) {
+        FIL_COPY("", "");
+      } else {
+        FIL_COPY(".multicast::cluster", ", %7");
+      }
+#undef FIL_COPY
+    }
+  }
+
+  static FIL_DEVICE void prefetch_box(const TensorMap& map, BoxOrigin from) {
+    FIL_UNROLL
+    for (int panel = 0; panel < kRowBytes / kPanelBytes; ++panel) {
+      asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1,%2,%3,%4}];" ::"l"(&map),
+                   "r"(panel * kPanelBytes / kElementBytes), "r"(from.slot), "r"(from.head),
+                   "r"(from.page));
     }
   }
 
@@ -63,29 +90,6 @@ class TileRing {
   }
 
  private:
-  FIL_DEVICE void start_copies(const TensorMap& map, int head, int first_key, int rank,
-                               int blocks) const {
-    full(stage_).arrive_expecting(kTileBytes);
-    const int share = rank * (kTileKeys / 2);
-    FIL_UNROLL
-    for (int panel = 0; panel < kRowBytes / kPanelBytes; ++panel) {
-      const uint32_t to = tile() + (panel * kTileKeys + share) * kPanelBytes;
-#define FIL_COPY(multicast, mask)                                                             \
-  asm volatile(                                                                               \
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" multicast \
-      " [%0], [%1, {%2,%3,%4}], [%5]" mask ";" ::"r"(to),                                     \
-      "l"(&map), "r"(panel * kPanelBytes / kElementBytes), "r"(first_key + share), "r"(head), \
-      "r"(full(stage_).address), "h"(uint16_t{3})                                             \
-      : "memory")
-      if (blocks == 1) {
-        FIL_COPY("", "");
-      } else {
-        FIL_COPY(".multicast::cluster", ", %6");
-      }
-#undef FIL_COPY
-    }
-  }
-
   FIL_DEVICE Barrier full(int stage) const { return {barriers_ + 16 * stage}; }
   FIL_DEVICE Barrier empty(int stage) const { return {barriers_ + 16 * stage + 8}; }
 

@@ -89,8 +89,12 @@ class RowSum {
       if (lane_id() == 0) shared_at<float>(sums + warp * sizeof(float)) = value;
       __syncthreads();
     }
-    const float4 four = shared_at<float4>(sums + lane_id() % 8 * sizeof(float4));
-    return sum_over_lanes((four.x + four.y) + (four.z + four.w), 8);
+    const auto sum_of_four = [&](unsigned index) {
+      const float4 four = shared_at<float4>(sums + index * sizeof(float4));
+      return (four.x + four.y) + (four.z + four.w);
+    };
+    return warps_ <= 8 ? sum_of_four(0) + sum_of_four(1)
+                       : sum_over_lanes(sum_of_four(lane_id() % 8), 8);
   }
 
  private:
@@ -137,7 +141,7 @@ __global__ void __launch_bounds__(kMostNormThreads)
     }
   };
 
-  if (kHeld > 0 && int(blockIdx.x) < params.prefetch_blocks) {
+  if constexpr (kHeld > 0) {
     // A line a thread: requests for the same line would only queue behind each other.
     const auto prefetch = [&](const auto& tensor) {
       const unsigned piece = thread * (kCacheLine / sizeof(tensor[0]));
@@ -183,6 +187,10 @@ __global__ void __launch_bounds__(kMostNormThreads)
   };
 
   if constexpr (kHeld > 0) for_each_piece(load);
+  if constexpr (kFusedAdd && kHeld > 0) {
+    for_each_piece(
+        [&](int piece, int held) { residual[piece] = from_floats<kInput>(value_of(piece, held)); });
+  }
   const float inverse_scale = is_fp8(kOut) ? 1 / params.quant_scale.at(0, 0) : 1;
   const float mean = kLayer ? row_mean(1, [](float x) { return x; }) : 0;
   const float variance = row_mean(0, [&](float x) { return (x - mean) * (x - mean); });
@@ -190,7 +198,7 @@ __global__ void __launch_bounds__(kMostNormThreads)
 
   for_each_piece([&](int piece, int held) {
     Floats x = value_of(piece, held);
-    if constexpr (kFusedAdd) residual[piece] = from_floats<kInput>(x);
+    if constexpr (kFusedAdd && kHeld == 0) residual[piece] = from_floats<kInput>(x);
     const Floats weights = to_floats<kWeight>(held_pieces[held].weight);
     FIL_UNROLL
     for (int i = 0; i < kWidth; ++i) {

@@ -32,8 +32,53 @@ HeadRows check_rows(const TensorView& tensor, int token_axis, int head_axis) {
           tensor.stride(head_axis) * element};
 }
 
+Indices check_indices(const TensorView& tensor) {
+  check_dtype(tensor, {DType::kInt32, DType::kInt64});
+  check_contiguous(tensor);
+  return {tensor.data, tensor.dtype == DType::kInt64};
+}
+
+Indices check_index(const TensorView& tensor) {
+  if (tensor.elements() != 1)
+    fail(tensor.name, " has shape ", tensor.sizes, "; expected one element");
+  return check_indices(tensor);
+}
+
+TensorView first_page(TensorView pages, int64_t& page_stride) {
+  check_rank(pages, 4, "pages, each of keys and heads by head_dim");
+  check_rows(pages, 1, 2);
+  page_stride = pages.stride(0) * bytes_of(pages.dtype);
+  pages.sizes = {pages.sizes.data() + 1, 3};
+  pages.strides = {pages.strides.data() + 1, 3};
+  return pages;
+}
+
+// `slots` is the length of a page, or of a ragged tensor. Returns the most keys of the request.
+int64_t check_pages(const AttentionArguments& in, int64_t slots, KvPages& pages) {
+  if (!in.page_table && !in.kv_start) return slots;
+  if (slots == 0 || slots >= kMaxExtent)
+    fail("k has pages of ", slots, " keys; expected 1 to 2^30 - 1");
+  pages.size = FastDivisor(int(slots));
+  if (!in.page_table) {
+    pages.start = check_index(in.kv_start);
+    return slots;
+  }
+  if (in.kv_start) fail("page_table and kv_start are both given; expected at most one");
+  const int64_t count = in.k.sizes[0];
+  if (count != in.v.sizes[0] || count == 0 || count >= kMaxExtent ||
+      in.page_table.elements() == 0) {
+    fail("k, v and page_table have ", count, ", ", in.v.sizes[0], " and ", in.page_table.elements(),
+         " pages; expected 1 to 2^30 - 1 each, and as many in v as in k");
+  }
+  pages.table = check_indices(in.page_table);
+  pages.count = int(count);
+  return in.page_table.elements() * slots;
+}
+
 void check_tensors(const AttentionArguments& in, AttentionProblem& problem) {
-  const auto &q = in.q, &k = in.k, &v = in.v;
+  KvPages& pages = problem.params.pages;
+  const TensorView &q = in.q, k = in.page_table ? first_page(in.k, pages.k_stride) : in.k,
+                   v = in.page_table ? first_page(in.v, pages.v_stride) : in.v;
   const KvAxes axes = check_layout(in.kv_layout);
   const char* kv_axes = axes.token == 0 ? "[keys, heads, head_dim]" : "[heads, keys, head_dim]";
   check_rank(q, in.decode ? 2 : 3, in.decode ? "[heads, head_dim]" : "[queries, heads, head_dim]");
@@ -48,7 +93,7 @@ void check_tensors(const AttentionArguments& in, AttentionProblem& problem) {
   check_shape(v, {k.sizes[0], k.sizes[1], v.sizes[2]});
 
   const int64_t q_len = in.decode ? 1 : q.sizes[0], query_heads = q.sizes[q.rank() - 2];
-  const int64_t keys = k.sizes[axes.token], kv_heads = k.sizes[axes.head];
+  const int64_t keys = check_pages(in, k.sizes[axes.token], pages), kv_heads = k.sizes[axes.head];
   if (query_heads == 0 || kv_heads == 0 || query_heads % kv_heads != 0) {
     fail("q has ", query_heads, " heads and k has ", kv_heads, " (kv_layout is '", in.kv_layout,
          "'); expected those of q to be a positive multiple of those of k");
@@ -75,12 +120,7 @@ void check_visibility(const AttentionArguments& in, AttentionParams& params) {
     fail("window_left is ", in.window_left, "; expected -1 for no window, or 0 or more");
   }
   params.window_left = in.window_left < params.kv_capacity ? int(in.window_left) : -1;
-  if (const TensorView& length = in.kv_len) {
-    check_dtype(length, {DType::kInt32, DType::kInt64});
-    if (length.elements() != 1) fail("kv_len has shape ", length.sizes, "; expected one element");
-    params.kv_len = length.data;
-    params.kv_len_type = length.dtype;
-  }
+  if (in.kv_len) params.kv_len = check_index(in.kv_len);
   if (in.custom_mask && in.packed_custom_mask) {
     fail("custom_mask and packed_custom_mask are both given; expected at most one");
   }
@@ -207,7 +247,9 @@ AttentionProblem check_attention(const AttentionArguments& in) {
                                                             &in.kv_len,
                                                             &in.sinks,
                                                             &in.out,
-                                                            &in.lse};
+                                                            &in.lse,
+                                                            &in.page_table,
+                                                            &in.kv_start};
   check_same_device(in.q, tensors);
   AttentionProblem problem;
   check_tensors(in, problem);

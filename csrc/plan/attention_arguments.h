@@ -22,6 +22,8 @@ struct AttentionArguments {
   TensorView custom_mask, packed_custom_mask, kv_len, sinks;
   std::optional<DType> o_dtype;
   TensorView out, lse;
+  // At most one. With a table, k and v have a leading axis of pages.
+  TensorView page_table, kv_start;
 };
 
 // The variant describes the arguments. The planner derives those of its kernels from it.

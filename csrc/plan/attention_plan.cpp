@@ -1,6 +1,7 @@
 #include "plan/attention_plan.h"
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
 #include "core/convert_params.h"
@@ -75,6 +76,14 @@ KernelChoices choose_kernels(const AttentionProblem& problem, const Gpu& gpu, Ke
   const int rows = params.q_len * params.group.value();
   // The copy engine cannot describe an empty tensor.
   const bool may_use_hopper = hopper_can_serve(variant, gpu) && params.kv_capacity > 0;
+  if (!params.pages.is_dense()) {
+    if (!may_use_hopper || variant.rope || is_fp8(variant.kv)) {
+      fail(
+          "k and v are paged or ragged; expected a Hopper GPU, 16-bit keys, a head dim up to 256 "
+          "and no RoPE");
+    }
+    return hopper_kernels(variant);
+  }
   if (wish == KernelChoice::kHopper && may_use_hopper) return hopper_kernels(variant);
   if (wish != KernelChoice::kAny || rows <= kFewRows) return warp_kernels(variant, rows, gpu);
 
@@ -227,6 +236,12 @@ Launch plan_hopper(AttentionParams& params, AttentionVariant variant, const Gpu&
   const Splitting splitting =
       follow_wishes(split_for_arithmetic(work, useful_workers, cluster), wishes, 1, work.blocks);
   params.schedule = make_schedule(params, work, tile_rows, splitting, gpu);
+  // Short boxes, since the one in which a request ends goes key by key.
+  constexpr int kLongestPagedBox = 16;
+  const int share = hopper_tiling(variant).tile_keys / cluster;
+  const int page_box =
+      std::gcd(params.pages.table ? params.pages.size.value() : 0, kLongestPagedBox);
+  params.schedule.box_keys = params.pages.is_dense() ? share : std::gcd(share, page_box);
   return {.variant = key_of(variant),
           .kernel = kAttend,
           .grid = {min_of(params.schedule.items, workers) * cluster, 1},

@@ -6,7 +6,7 @@ namespace flashinfer_lite {
 namespace {
 
 constexpr int kMaxWidth = 1 << 30;
-constexpr int kSmallBlock = 128, kThreadsPerSm = 2048, kNormCluster = 8;
+constexpr int kSmallBlock = 128, kNormCluster = 8;
 
 // Joins leading axes wherever all three tensors step evenly from one to the next.
 void describe_rows(const NormArguments& in, NormParams& params) {
@@ -139,8 +139,6 @@ NormPlan plan_norm(const NormArguments& in, const Gpu& gpu) {
   plan.launch = launch_shape(in, params, gpu);
   plan.launch.variant = key_of(NormVariant{
       .form = in.form, .input = in.input.dtype, .weight = in.weight.dtype, .out = in.out.dtype});
-  params.prefetch_blocks =
-      gpu.sm_count * kThreadsPerSm / (plan.launch.block[0] * plan.launch.block[1]);
   return plan;
 }
 

@@ -26,18 +26,21 @@ void convert(const AttentionPlan& plan, AttentionParams& params, char* scratch,
   if (ends[2] > ends[1]) params.v = convert.v;
 }
 
-void describe(TensorMap& map, const AttentionParams& params, const HeadRows& rows, int dim,
-              int element_bytes, int box_keys) {
+void describe(TensorMap& map, const AttentionParams& params, const HeadRows& rows,
+              int64_t page_stride, int dim, int element_bytes, int box_keys) {
   static_assert(sizeof(TensorMap) == sizeof(CUtensorMap));
-  const cuuint64_t sizes[] = {cuuint64_t(dim), cuuint64_t(params.kv_capacity),
-                              cuuint64_t(params.kv_heads)};
-  const cuuint64_t strides[] = {cuuint64_t(rows.token_stride), cuuint64_t(rows.head_stride)};
-  const cuuint32_t box[] = {cuuint32_t(kPanelBytes / element_bytes), cuuint32_t(box_keys), 1};
-  const cuuint32_t steps[] = {1, 1, 1};
+  const KvPages& pages = params.pages;
+  const cuuint64_t sizes[] = {
+      cuuint64_t(dim), cuuint64_t(pages.is_dense() ? params.kv_capacity : pages.size.value()),
+      cuuint64_t(params.kv_heads), cuuint64_t(pages.count)};
+  const cuuint64_t strides[] = {cuuint64_t(rows.token_stride), cuuint64_t(rows.head_stride),
+                                cuuint64_t(page_stride)};
+  const cuuint32_t box[] = {cuuint32_t(kPanelBytes / element_bytes), cuuint32_t(box_keys), 1, 1};
+  const cuuint32_t steps[] = {1, 1, 1, 1};
   check_cuda(
       FIL_DRIVER(cuTensorMapEncodeTiled)(
           reinterpret_cast<CUtensorMap*>(&map),
-          element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 3,
+          element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 4,
           const_cast<char*>(rows.data), sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
           CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
           CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
@@ -46,11 +49,15 @@ void describe(TensorMap& map, const AttentionParams& params, const HeadRows& row
 
 void launch_hopper(const Launch& shape, const AttentionParams& params, const Queue& queue) {
   const auto variant = variant_of<AttentionVariant>(shape.variant);
-  const int box_keys = hopper_tiling(variant).tile_keys / shape.cluster;
+  const int box_keys = params.schedule.box_keys;
+  const KvPages& pages = params.pages;
   HopperParams all{.attention = params};
   ensure_context(queue.device);
-  describe(all.k, params, params.k, variant.qk_dim(), bytes_of(variant.q), box_keys);
-  describe(all.v, params, params.v, variant.v_dim(), 2, box_keys);
+  describe(all.k, params, params.k, pages.k_stride, variant.qk_dim(), bytes_of(variant.q),
+           box_keys);
+  describe(all.v, params, params.v, pages.v_stride, variant.v_dim(), 2, box_keys);
+  if (!pages.is_dense())
+    describe(all.v_row, params, params.v, pages.v_stride, variant.v_dim(), 2, 1);
   launch(shape, &all, queue);
 }
 
