@@ -62,7 +62,7 @@ class OnlineSoftmax {
     return __any_sync(kAllLanes, exceeds);
   }
 
-  // Calls rescale(a factor for each row) if there is an output to rescale.
+  // Makes `max` cover these scores. Calls rescale(a factor for each row) if there is an output yet.
   template <int kKeyGroups, class Rescale>
   FIL_DEVICE void raise_max(Fragment<kRowGroups, kKeyGroups>& scores, Rescale rescale) {
     float factors[kRowGroups];

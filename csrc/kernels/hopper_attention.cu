@@ -14,7 +14,8 @@ constexpr int kQkBytes = kTiling.qk_bytes, kQkData = kVariant.qk_dim() * bytes_o
 constexpr int kValueDim = kVariant.v_dim(), kValueColumns = kTiling.value_bytes / 2;
 constexpr int kTileKeys = kTiling.tile_keys, kQueryBuffers = kTiling.query_buffers;
 constexpr int kQkSteps = ceil_div(kQkData, 32), kValueSteps = kTileKeys / 16;
-// P V is committed in two parts, so that the first frees its weights for the next tile's early.
+// P V is committed in two parts. Once the first is done, the next tile's first weights can take its
+// registers: ptxas does not keep the operands of a running MMA safe from being overwritten.
 constexpr int kEarlySteps = kValueSteps * 3 / 8;
 constexpr int kWarpRows = 16;
 // The block has 168 registers a thread. The loaders keep more than the least if the tiles allow.

@@ -14,8 +14,8 @@ namespace {
 // What memory delivers between the end of one kernel's loads and the start of the next one's.
 constexpr int kPrefetchBytes = 4 << 20;
 
-constexpr int kFewRows =
-    16;  // The most that the warp kernel takes with a warp for each range of keys.
+// The most rows for which the warp kernel gives each warp keys of its own.
+constexpr int kFewRows = 16;
 
 // Which of Q, K and V go through the convert kernel first.
 struct Conversion {
@@ -152,7 +152,7 @@ Schedule make_schedule(const AttentionParams& params, const UnsplitWork& work, i
   const auto [splits, merge] = splitting;
   const int row_tiles = ceil_div(params.q_len * params.group.value(), tile_rows);
   const int64_t reused_bytes = row_tiles > 1 ? int64_t{work.longest_keys} * work.key_bytes : 0;
-  const int64_t l2_share = gpu.l2_bytes / 2;
+  const int64_t l2_share = gpu.l2_bytes / 2;  // Each of its two partitions may hold a copy.
   int section_heads = params.kv_heads;
   while (section_heads > 1 &&
          (section_heads * reused_bytes > l2_share || params.kv_heads % section_heads != 0)) {

@@ -14,7 +14,7 @@ enum class KernelChoice { kAny, kWarp, kHopper };
 struct PlanWishes {
   KernelChoice kernel = KernelChoice::kAny;
   int splits = 0;
-  SplitMerge merge = SplitMerge::kNone;
+  SplitMerge merge = SplitMerge::kNone;  // On the Hopper kernel, kCluster asks for pairs of blocks.
 };
 
 struct AttentionPlan {
