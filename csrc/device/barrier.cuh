@@ -55,10 +55,10 @@ struct NamedBarrier {
   int number, threads;
 
   FIL_DEVICE void sync() const {
-    asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
+    asm volatile("barrier.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
   }
   FIL_DEVICE void arrive() const {
-    asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
+    asm volatile("barrier.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
   }
 };
 

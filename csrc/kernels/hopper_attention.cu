@@ -120,19 +120,14 @@ class Consumer {
     }
     softmax_.start(scales, sinks);
     rules_.load_mask(params_, first_key_);
-    report(mailbox().was_read);
-  }
-
-  static FIL_DEVICE void report(const uint64_t& barrier) {
-    __syncwarp();
-    if (lane_id() == 0) barrier_at(barrier).arrive();
+    barrier_at(mailbox().was_read).arrive();
   }
 
   // From finished scores to the A operand of P V. It tries the rows' old maxima first, which saves
   // looking for new ones; the scores stay intact for the rare second attempt.
   FIL_DEVICE void compute_weights(bool is_first_tile) {
     keys_.release(blocks_);
-    if (--tiles_left_ == 0 && kQueryBuffers == 1) report(mailbox().queries_were_read);
+    if (--tiles_left_ == 0 && kQueryBuffers == 1) barrier_at(mailbox().queries_were_read).arrive();
     rules_.apply(params_, scores_, first_key_, softmax_);
     first_key_ += kTileKeys;
     float sums[2];
@@ -254,9 +249,9 @@ __global__ void __launch_bounds__(kHopperThreads, 1)
   auto& mailboxes = shared_at<Mailbox[kHopperConsumers]>(shared + kTiling.mailboxes_offset());
   if (threadIdx.x == 0) {
     for (const Mailbox& mailbox : mailboxes) {
-      barrier_at(mailbox.full).init(1);
-      barrier_at(mailbox.was_read).init(kWarpgroupSize / kWarpSize);
-      barrier_at(mailbox.queries_were_read).init(kWarpgroupSize / kWarpSize);
+      barrier_at(mailbox.full).init(kWarpSize);
+      barrier_at(mailbox.was_read).init(kWarpgroupSize);
+      barrier_at(mailbox.queries_were_read).init(kWarpgroupSize);
     }
     keys.init(blocks * consumers);
     values.init(blocks * consumers);

@@ -141,7 +141,7 @@ FIL_DEVICE void post_items(const AttentionParams& params, int consumer, Mailbox&
     wait_for_copies<0>();
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");  // wgmma may read the queries.
     __syncwarp();
-    if (lane == 0) barrier_at(mailbox.full).arrive();
+    barrier_at(mailbox.full).arrive();
   }
 }
 

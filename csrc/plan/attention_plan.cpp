@@ -147,17 +147,27 @@ Splitting follow_wishes(Splitting choice, const PlanWishes& wishes, int largest_
   return choice.splits > 1 ? choice : Splitting{1, SplitMerge::kNone};
 }
 
+// The most KV heads whose keys stay in L2 together, but no fewer than `fewest`.
+int heads_of_section(int kv_heads, int64_t head_bytes, int fewest, const Gpu& gpu) {
+  const int64_t l2_share = gpu.l2_bytes / 2;  // Each of its two partitions may hold a copy.
+  int heads = kv_heads;
+  for (int fewer = kv_heads / 2; fewer >= fewest && heads * head_bytes > l2_share; --fewer) {
+    if (kv_heads % fewer == 0) heads = fewer;
+  }
+  return heads;
+}
+
+// `workers` is the number that take the items in fixed rounds, or 0 if the GPU hands them out.
 Schedule make_schedule(const AttentionParams& params, const UnsplitWork& work, int tile_rows,
-                       Splitting splitting, const Gpu& gpu) {
+                       Splitting splitting, int workers, const Gpu& gpu) {
   const auto [splits, merge] = splitting;
   const int row_tiles = ceil_div(params.q_len * params.group.value(), tile_rows);
   const int64_t reused_bytes = row_tiles > 1 ? int64_t{work.longest_keys} * work.key_bytes : 0;
-  const int64_t l2_share = gpu.l2_bytes / 2;  // Each of its two partitions may hold a copy.
-  int section_heads = params.kv_heads;
-  while (section_heads > 1 &&
-         (section_heads * reused_bytes > l2_share || params.kv_heads % section_heads != 0)) {
-    --section_heads;
-  }
+  // Rounds and sections both run back and forth. If a section were about one round long, the same
+  // workers would get every long item.
+  const int fewest_items = work.shortest_keys < work.longest_keys ? workers * 3 / 2 : 0;
+  const int section_heads = heads_of_section(
+      params.kv_heads, reused_bytes, max_of(ceil_div(fewest_items, row_tiles * splits), 1), gpu);
   const int prefetch_bytes = merge == SplitMerge::kCluster ? kPrefetchBytes / 2 : kPrefetchBytes;
   return {
       .splits = FastDivisor(splits),
@@ -185,7 +195,7 @@ Launch plan_warp(AttentionParams& params, AttentionVariant variant, const Gpu& g
       follow_wishes(few_rows ? split_for_bandwidth(work, tiling, may_cluster, gpu)
                              : split_for_arithmetic(work, 2 * gpu.sm_count, 1),
                     wishes, may_cluster ? gpu.largest_cluster() : 1, work.blocks);
-  params.schedule = make_schedule(params, work, tiling.rows(), splitting, gpu);
+  params.schedule = make_schedule(params, work, tiling.rows(), splitting, 0, gpu);
 
   const bool in_cluster = splitting.merge == SplitMerge::kCluster;
   const int blocks = work.blocks * splitting.splits;
@@ -235,7 +245,7 @@ Launch plan_hopper(AttentionParams& params, AttentionVariant variant, const Gpu&
   const int useful_workers = tile_rows == kConsumerRows ? ceil_div(workers, 2) : workers;
   const Splitting splitting =
       follow_wishes(split_for_arithmetic(work, useful_workers, cluster), wishes, 1, work.blocks);
-  params.schedule = make_schedule(params, work, tile_rows, splitting, gpu);
+  params.schedule = make_schedule(params, work, tile_rows, splitting, workers, gpu);
   // Short boxes, since the one in which a request ends goes key by key.
   constexpr int kLongestPagedBox = 16;
   const int share = hopper_tiling(variant).tile_keys / cluster;

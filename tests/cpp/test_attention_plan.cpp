@@ -213,7 +213,31 @@ Gpu often_hopper() {
   return between(0, 1) ? gpu : Gpu{.sm_count = gpu.sm_count, .l2_bytes = gpu.l2_bytes};
 }
 
+// Under a causal mask, no persistent worker gets much more than its share and one longest item.
+void check_balance() {
+  const int tokens = between(2000, 20000), dim = one_of({64, 128, 256});
+  const Sizes sizes{tokens, tokens, one_of({8, 16, 32, 40}), one_of({1, 1, 2, 4})};
+  CASE(tokens, dim, sizes.kv_heads, sizes.group);
+  const auto variant = attention_variant(DType::kFloat16, DType::kFloat16, dim, dim, false, false);
+  AttentionProblem problem = problem_of(variant, sizes, true, -1);
+  const Launch launch = plan_attention(problem, Gpu{}).attend;
+  const AttentionParams& params = problem.params;
+  const int workers = launch.grid[0] / launch.cluster;
+  int64_t total = 0, most = 0;
+  for (int worker = 0; worker < workers; ++worker) {
+    int64_t keys = 0;
+    for (int round = 0; item_of(worker, workers, round) < params.schedule.items; ++round) {
+      const RowTile tile = row_tile(params, item_of(worker, workers, round));
+      keys += tile_keys(params, {tokens, tokens}, tile, 128).any.size();
+    }
+    total += keys;
+    most = max_of(most, keys);
+  }
+  CHECK(most <= 1.1 * total / workers + tokens);
+}
+
 int main() {
+  for (int trial = 0; trial < 500; ++trial) check_balance();
   for (int trial = 0; trial < 6000; ++trial) {
     const Sizes sizes{any_magnitude(8), any_magnitude(14) - 1, between(1, 6), any_magnitude(4)};
     Gpu gpu = often_hopper();
@@ -223,7 +247,7 @@ int main() {
     check_coverage(params, sizes.kv_len, one_of({8, 64, 80, 128, 160, 192}));
     // The length on the device may be less than the one planned for.
     const int length = one_of({sizes.kv_len, between(0, sizes.kv_len)});
-    params.kv_len = &length;
+    params.kv_len = {&length};
     check_coverage(params, length, one_of({8, 64, 80, 128, 160, 192}));
   }
   for (int trial = 0; trial < 300000; ++trial) {
