@@ -52,7 +52,6 @@ PREFILL_OPTIONS = {
     "transposed mask": lambda p: {"custom_mask": placed(p.mask(), (1, p.queries + 1), 1)},
     "expanded mask": lambda p: {"custom_mask": p.mask()[:1].expand(p.queries, -1)},
     "packed mask": lambda p: {"packed_custom_mask": placed(pack_bits(p.mask()), offset=1)},
-    "largest soft cap": lambda p: {"logits_soft_cap": 1e38},
     "float head scales": lambda p: {"scale_q": 0.5, "scale_k": 3.0, "scale_v": 0.7},
     "per-head scales": lambda p: {
         "scale_q": p.tensor([0.5, -1, 0, 2, 1.5, 0.1, -0.3, 1]),

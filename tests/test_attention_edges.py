@@ -40,6 +40,13 @@ def test_rope_turns_the_largest_queries(target, queries):
     problem.using(sm_scale=2**-19).check(expectation=expectation)
 
 
+@row_classes
+def test_the_largest_soft_cap_leaves_the_logits_alone(target, queries):
+    problem = Attention(target, queries, 200)
+    expectation = problem.expectation()
+    problem.using(logits_soft_cap=torch.finfo(torch.float32).max).check(expectation=expectation)
+
+
 def test_a_zero_query_with_a_tiny_scale(target):
     problem = Attention(target, 12, 100, variant=Variant(BF16, E4M3), causal=True, k_scale=1e-12)
     problem.q[5] = 0
