@@ -119,6 +119,10 @@ FIL_DEVICE void prepare_queries(const AttentionParams& params, const RowTile& ti
   }
 }
 
+FIL_DEVICE int first_row_of(int warp) {
+  return kTeamWarps > 1 ? warp * kRowGroups * kGroupSize : 0;
+}
+
 FIL_DEVICE int first_column() { return kValueDim > kValueColumns ? blockIdx.y * kValueColumns : 0; }
 
 FIL_DEVICE RowWriter<kValueDim> writer_for(const AttentionParams& params, const RowTile& tile,
@@ -166,7 +170,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   const uint32_t shared = uniform(shared_address(shared_memory));
   const int warp = uniform(threadIdx.x / kWarpSize);
   const int team = kTeams > 1 ? warp : 0;
-  const int warp_row = kTeamWarps > 1 ? warp * kRowGroups * kGroupSize : 0;
+  const int warp_row = first_row_of(warp);
   const auto row_in_tile = [&](int r) { return warp_row + r * kGroupSize + fragment_row(); };
 
   // All that needs no data is done while the previous kernel still runs.
@@ -272,8 +276,11 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     }
     merge_teams(params, tile, shared, cluster, in_cluster);
   } else {
-    // Worked out again, since the loop has no registers to keep the rows in.
-    const int first_row = pinned(row_in_tile(0));
+    // Worked out again, since the loop has no registers to keep the rows in. Before Hopper it has
+    // none for the first row either.
+    const int first_row = kHopperOrLater
+                              ? pinned(row_in_tile(0))
+                              : first_row_of(pinned(threadIdx.x) / kWarpSize) + fragment_row();
     value_scale = params.value_scale.at(0, tile.kv_head);
     FIL_UNROLL
     for (int r = 0; r < kRowGroups; ++r) {
