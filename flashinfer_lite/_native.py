@@ -7,13 +7,16 @@ from . import jit
 # Named here so that a tool that probes every module for an attribute does not start a build.
 _FUNCTIONS = (
     "attention",
-    "paged_attention",
+    "batch_attention",
+    "mla_attention",
     "norm",
     "merge_state",
     "merge_state_in_place",
     "merge_states",
     "override_plan",
     "attention_variants",
+    "batch_variants",
+    "mla_variants",
     "norm_variants",
     "merge_variants",
 )
