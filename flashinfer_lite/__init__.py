@@ -3,8 +3,10 @@
 Importing compiles nothing and does not initialise CUDA: each kernel is built on its first use.
 """
 
+from .batch import batch_attention
 from .cascade import merge_state, merge_state_in_place, merge_states
 from .decode import single_decode_with_kv_cache
+from .mla import mla_attention
 from .norm import (
     fused_add_rmsnorm,
     fused_add_rmsnorm_quant,
@@ -20,6 +22,7 @@ from .prefill import single_prefill_with_kv_cache, single_prefill_with_kv_cache_
 __version__ = "0.1.0"
 
 __all__ = [
+    "batch_attention",
     "fused_add_rmsnorm",
     "fused_add_rmsnorm_quant",
     "gemma_fused_add_rmsnorm",
@@ -29,6 +32,7 @@ __all__ = [
     "merge_state",
     "merge_state_in_place",
     "merge_states",
+    "mla_attention",
     "rmsnorm",
     "rmsnorm_quant",
     "single_decode_with_kv_cache",

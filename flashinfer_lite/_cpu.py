@@ -16,6 +16,16 @@ _ATTENTION_OPTIONS = (
     *("q_scale", "k_scale", "v_scale", "scale_q", "scale_k", "scale_v", "rope_scale", "rope_theta"),
     *("custom_mask", "packed_custom_mask", "kv_len", "sinks"),
 )
+_BATCH_OPTIONS = (
+    *("block_tables", "kv_indptr", "page_indices", "last_page_len", "kv_lens", "kv_starts"),
+    *("kv_ends", "kv_layout", "pos_encoding_mode", "causal", "window_left", "logits_soft_cap"),
+    *("sm_scale", "q_scale", "k_scale", "v_scale", "o_scale", "rope_scale", "rope_theta"),
+    *("custom_mask", "packed_custom_mask", "mask_indptr", "tree_mask", "sinks"),
+)
+_MLA_OPTIONS = (
+    *("block_tables", "kv_indptr", "page_indices", "kv_lens"),
+    *("causal", "sm_scale", "v_scale", "sinks"),
+)
 
 
 @torch.no_grad()
@@ -27,9 +37,39 @@ def attention(
     kv_len, capacity = options["kv_len"], k.shape[options["kv_layout"].index("N")]
     if kv_len is not None and not 0 <= int(kv_len) <= capacity:
         raise ValueError(f"kv_len is {int(kv_len)}; expected 0 to {capacity}, the length of k")
-    new_out, new_lse = reference.attention(q, k, v, **options)
-    out = new_out.to(o_dtype or q.dtype) if out is None else out.copy_(new_out)
-    lse = new_lse if lse is None else lse.copy_(new_lse)
+    results = reference.attention(q, k, v, **options)
+    return _deliver(results, o_dtype or q.dtype, return_lse, out, lse)
+
+
+@torch.no_grad()
+def batch_attention(
+    q: Tensor, k: Tensor, v: Tensor | None, q_indptr: Tensor | None, *arguments: Any
+) -> Tensor | tuple[Tensor, Tensor]:
+    _max_q_len, *values, o_dtype, return_lse, out, lse, _enable_pdl = arguments
+    options = dict(zip(_BATCH_OPTIONS, values, strict=True))
+    results = reference.batch_attention(q, k, v, q_indptr=q_indptr, **options)
+    return _deliver(results, o_dtype or q.dtype, return_lse, out, lse)
+
+
+@torch.no_grad()
+def mla_attention(
+    q_nope: Tensor, q_pe: Tensor, ckv: Tensor, kpe: Tensor, q_indptr: Tensor | None, *arguments: Any
+) -> Tensor | tuple[Tensor, Tensor]:
+    _max_q_len, *values, return_lse, out, lse, _enable_pdl = arguments
+    options = dict(zip(_MLA_OPTIONS, values, strict=True))
+    results = reference.mla_attention(q_nope, q_pe, ckv, kpe, q_indptr=q_indptr, **options)
+    return _deliver(results, q_nope.dtype, return_lse, out, lse)
+
+
+def _deliver(
+    results: tuple[Tensor, Tensor],
+    dtype: torch.dtype,
+    return_lse: bool,
+    out: Tensor | None,
+    lse: Tensor | None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    out = results[0].to(dtype) if out is None else out.copy_(results[0])
+    lse = results[1] if lse is None else lse.copy_(results[1])
     return (out, lse) if return_lse else out
 
 

@@ -2,13 +2,18 @@
 
 Each function takes the `dtype` to compute in. float64 gives the truth. A 16-bit type gives what
 eager PyTorch does at that precision: 16-bit matmuls and rotations around float32 reductions.
-fp8 inputs are widened to `dtype` first. Arguments are not validated, and nothing is modified.
+fp8 inputs are widened to `dtype` first. Nothing is modified, and only the values of a batch's
+metadata are validated.
 """
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from . import _requests
 
 Scale = float | Tensor
 
@@ -97,6 +102,77 @@ def attention(
     return out.view(*leading, value_dim), lse.view(leading)
 
 
+def batch_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor | None = None,
+    *,
+    q_indptr: Tensor | None = None,
+    block_tables: Tensor | None = None,
+    kv_indptr: Tensor | None = None,
+    page_indices: Tensor | None = None,
+    last_page_len: Tensor | None = None,
+    kv_lens: Tensor | None = None,
+    kv_starts: Tensor | None = None,
+    kv_ends: Tensor | None = None,
+    kv_layout: str = "NHD",
+    o_scale: Scale | None = None,
+    custom_mask: Tensor | None = None,
+    packed_custom_mask: Tensor | None = None,
+    mask_indptr: Tensor | None = None,
+    tree_mask: Tensor | None = None,
+    dtype: torch.dtype = torch.float32,
+    **options: Any,
+) -> tuple[Tensor, Tensor]:
+    """`attention` of each request with `options`, given a batch as the public function takes it."""
+    if v is None:
+        k, v = k.unbind(1)
+    if kv_layout == "HND":
+        k, v = k.transpose(-3, -2), v.transpose(-3, -2)
+    gathers = _requests.key_gathers(
+        k, block_tables, kv_indptr, page_indices, kv_lens, last_page_len, kv_starts, kv_ends
+    )
+    masks = custom_mask if packed_custom_mask is None else packed_custom_mask
+    mask_starts = [] if mask_indptr is None else mask_indptr.tolist()
+
+    def attend(b: int, rows: slice, queries: Tensor) -> tuple[Tensor, Tensor]:
+        keys, values, mask = gathers[b](k), gathers[b](v), None
+        if masks is not None:
+            mask = _requests.flat_mask(masks, b, mask_starts[b], len(queries), len(keys))
+        elif tree_mask is not None:
+            mask = _requests.tree_mask(tree_mask.flatten(0, -2)[rows], b, len(keys))
+        return attention(
+            queries, keys, values, custom_mask=mask, scale_v=o_scale, dtype=dtype, **options
+        )
+
+    return _each_request(attend, q, q_indptr, len(gathers), v.shape[-1], dtype)
+
+
+def mla_attention(
+    q_nope: Tensor,
+    q_pe: Tensor,
+    ckv: Tensor,
+    kpe: Tensor,
+    *,
+    q_indptr: Tensor | None = None,
+    block_tables: Tensor | None = None,
+    kv_indptr: Tensor | None = None,
+    page_indices: Tensor | None = None,
+    kv_lens: Tensor | None = None,
+    dtype: torch.dtype = torch.float32,
+    **options: Any,
+) -> tuple[Tensor, Tensor]:
+    """`attention` of each request with `options`, over one KV head: K is ckv and kpe, V is ckv."""
+    gathers = _requests.key_gathers(ckv, block_tables, kv_indptr, page_indices, kv_lens)
+    q, value_dim = torch.cat([q_nope, q_pe], -1), ckv.shape[-1]
+
+    def attend(b: int, rows: slice, queries: Tensor) -> tuple[Tensor, Tensor]:
+        keys = torch.cat([gathers[b](ckv), gathers[b](kpe)], -1)[:, None]
+        return attention(queries, keys, keys[..., :value_dim], dtype=dtype, **options)
+
+    return _each_request(attend, q, q_indptr, len(gathers), value_dim, dtype)
+
+
 def alibi_slopes(heads: int) -> Tensor:
     """The ALiBi slope of each query head, in float64."""
     n = 1 << (heads.bit_length() - 1)
@@ -155,6 +231,24 @@ def merge_states(
 
 def _at_least_float32(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
+
+
+def _each_request(
+    attend: Callable[[int, slice, Tensor], tuple[Tensor, Tensor]],
+    q: Tensor,
+    q_indptr: Tensor | None,
+    batch: int,
+    value_dim: int,
+    dtype: torch.dtype,
+) -> tuple[Tensor, Tensor]:
+    """The results of `attend(request, rows, queries)`, with 0 and -inf in the rows of none."""
+    out = q.new_zeros((*q.shape[:-1], value_dim), dtype=dtype)
+    lse = q.new_full(q.shape[:-1], -math.inf, dtype=_at_least_float32(dtype))
+    q, flat_out, flat_lse = q.flatten(0, -3), out.flatten(0, -3), lse.flatten(0, -2)
+    for b, rows in enumerate(_requests.query_rows(len(q), batch, q_indptr)):
+        if rows.stop > rows.start:
+            flat_out[rows], flat_lse[rows] = attend(b, rows, q[rows])
+    return out, lse
 
 
 def _softmax(logits: Tensor, dim: int, base: float) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,133 @@
+"""Takes a batch apart on the host, for the reference: each request's rows, keys and mask.
+
+A value that points outside its tensor raises `ValueError` here, where a kernel would assert.
+"""
+
+import itertools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+# Takes a cache whose keys come before its heads, and gives one request's keys in order.
+Gather = Callable[[Tensor], Tensor]
+
+
+def query_rows(tokens: int, batch: int, q_indptr: Tensor | None) -> list[slice]:
+    if q_indptr is not None:
+        return _spans("q_indptr", q_indptr, tokens, "the rows of q")
+    return [slice(b * tokens // batch, (b + 1) * tokens // batch) for b in range(batch)]
+
+
+def key_gathers(
+    k: Tensor,
+    block_tables: Tensor | None,
+    kv_indptr: Tensor | None,
+    page_indices: Tensor | None,
+    kv_lens: Tensor | None,
+    last_page_len: Tensor | None = None,
+    kv_starts: Tensor | None = None,
+    kv_ends: Tensor | None = None,
+) -> list[Gather]:
+    if block_tables is not None:
+        return _paged(k, "block_tables", list(block_tables), kv_lens, None)
+    if kv_indptr is None:
+        return _padded(k, kv_starts, kv_ends, kv_lens)
+    if page_indices is None:
+        return _ragged(k, kv_indptr, kv_lens)
+    spans = _spans("kv_indptr", kv_indptr, len(page_indices), "the length of page_indices")
+    return _paged(k, "page_indices", [page_indices[span] for span in spans], kv_lens, last_page_len)
+
+
+def flat_mask(mask: Tensor, request: int, start: int, queries: int, keys: int) -> Tensor:
+    """A request's bool `[M, N]` mask, from element `start` of a bool or a packed one."""
+    size = queries * keys if mask.dtype == torch.bool else -(-queries * keys // 8)
+    if size and not 0 <= start <= len(mask) - size:
+        raise ValueError(
+            f"mask_indptr[{request}] is {start}; expected room from there for the request's "
+            f"{size} elements, in a mask of {len(mask)}"
+        )
+    return _as_bool(mask[start : start + size])[: queries * keys].reshape(queries, keys)
+
+
+def tree_mask(rows: Tensor, request: int, keys: int) -> Tensor:
+    """A request's bool `[M, N]` mask, from its rows of a tree mask."""
+    rows, queries = _as_bool(rows), len(rows)
+    if rows.shape[1] < queries:
+        raise ValueError(
+            f"tree_mask has {rows.shape[1]} columns; expected one for each of the {queries} "
+            f"queries of request {request}"
+        )
+    return torch.cat([rows.new_ones(queries, keys), rows[:, :queries]], 1)[:, queries:]
+
+
+def _as_bool(mask: Tensor) -> Tensor:
+    if mask.dtype == torch.bool:
+        return mask
+    return ((mask[..., None] >> torch.arange(8, device=mask.device)) % 2 == 1).flatten(-2)
+
+
+def _within(name: str, index: int, value: int, low: int, high: int, limit: str) -> int:
+    if not low <= value <= high:
+        raise ValueError(f"{name}[{index}] is {value}; expected {low} to {high}, {limit}")
+    return value
+
+
+def _spans(name: str, indptr: Tensor, total: int, limit: str) -> list[slice]:
+    offsets = indptr.tolist()
+    for index, (previous, offset) in enumerate(itertools.pairwise([0, *offsets])):
+        _within(name, index, offset, previous, total, limit)
+    return [slice(*pair) for pair in itertools.pairwise(offsets)]
+
+
+def _limited(name: str, given: Tensor | None, rooms: list[int], limit: str) -> list[int]:
+    """The `given` lengths, which default to all the room that each request has."""
+    if given is None:
+        return rooms
+    return [_within(name, b, n, 0, rooms[b], limit) for b, n in enumerate(given.tolist())]
+
+
+def _paged(
+    k: Tensor, name: str, tables: list[Tensor], kv_lens: Tensor | None, last_page_len: Tensor | None
+) -> list[Gather]:
+    page_count, page_size = k.shape[:2]
+    rooms = [len(pages) * page_size for pages in tables]
+    lengths = _limited("kv_lens", kv_lens, rooms, "the slots of the request's pages")
+    for b, last in enumerate([] if last_page_len is None else last_page_len.tolist()):
+        if lengths[b]:
+            last = _within("last_page_len", b, last, 0, page_size, "the page size")
+            lengths[b] -= page_size - last
+
+    used = [pages[: -(-n // page_size)] for pages, n in zip(tables, lengths, strict=True)]
+    # All at once, since each read of a CUDA tensor waits for the GPU.
+    numbers = torch.cat(used) if used else torch.empty(0)
+    for page in numbers[(numbers < 0) | (numbers >= page_count)][:1].tolist():
+        raise ValueError(f"{name} holds page {page}; expected 0 to {page_count - 1}")
+
+    def gather(pages: Tensor, length: int) -> Gather:
+        return lambda cache: cache[pages].flatten(0, 1)[:length]
+
+    return list(map(gather, used, lengths))
+
+
+def _ragged(k: Tensor, kv_indptr: Tensor, kv_lens: Tensor | None) -> list[Gather]:
+    spans = _spans("kv_indptr", kv_indptr, len(k), "the length of k")
+    lengths = _limited("kv_lens", kv_lens, [s.stop - s.start for s in spans], "its span of k")
+    return [_at(slice(s.start, s.start + n)) for s, n in zip(spans, lengths, strict=True)]
+
+
+def _padded(
+    k: Tensor, kv_starts: Tensor | None, kv_ends: Tensor | None, kv_lens: Tensor | None
+) -> list[Gather]:
+    batch, slots = k.shape[:2]
+    starts = [0] * batch
+    if kv_starts is not None:
+        starts = _limited("kv_starts", kv_starts, [slots] * batch, "the length of k")
+    lengths = _limited("kv_lens", kv_lens, [slots - start for start in starts], "the rest of k")
+    for b, end in enumerate([] if kv_ends is None else kv_ends.tolist()):
+        lengths[b] = _within("kv_ends", b, end, starts[b], slots, "the length of k") - starts[b]
+    return [_at((b, slice(start, start + lengths[b]))) for b, start in enumerate(starts)]
+
+
+def _at(index: slice | tuple[int, slice]) -> Gather:
+    return lambda cache: cache[index]
