@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 
 import torch
+from batches import DECODES, MIXED, Batch, Mla
 from checking import BF16, E4M3, F16, poisoned
 from problems import (
     ALIBI,
@@ -62,6 +63,24 @@ def attention(queries, keys, configure=lambda p: None, variant=DEFAULT, **plan):
     return make
 
 
+def batch_arguments(p):
+    p.using(sm_scale=p.tensor(0.05), v_scale=p.tensor(0.3), sinks=p.tensor(range(p.heads)))
+    p.using(out=poisoned((*p.q.shape[:-1], p.value_dim), F16, p.device), causal=True)
+
+
+def head_scales(p):
+    p.using(q_scale=p.tensor(range(p.heads)), k_scale=p.tensor([0.2, 0.3]), o_scale=p.tensor(2))
+
+
+def batch(kind, requests, configure=lambda p: None, plan=None, **form):
+    def make(device):
+        p = kind(device, requests, return_lse=True, **form)
+        configure(p)
+        return Call(p.function, p.arguments, plan or {})
+
+    return make
+
+
 def norm(name, scale_on_device=False):
     def make(device):
         problem = Norm(name, device, (9, 4096))
@@ -100,6 +119,13 @@ CALLS = {
     "prefill packed": attention(
         150, 300, lambda p: p.using(packed_custom_mask=pack_bits(p.mask()))
     ),
+    "batch decode": batch(Batch, DECODES, head_scales, q="uniform", stacked=True),
+    "batch mixed": batch(Batch, MIXED, batch_arguments),
+    "batch warp": batch(Batch, MIXED, batch_arguments, {"kernel": "warp"}, kv="list", page_size=1),
+    "batch ragged": batch(Batch, MIXED, lambda p: p.masked("packed"), kv="ragged lens"),
+    "batch padded": batch(Batch, [(4, 90), (4, 700)], lambda p: p.masked("tree"), kv="padded ends"),
+    "mla decode": batch(Mla, DECODES, batch_arguments, q="uniform"),
+    "mla mixed": batch(Mla, [(2, 700), (0, 9), (9, 70), (1, 0)], kv="list lens", page_size=1),
     **{name: norm(name) for name in NORMS},
     **{f"{name} device scale": norm(name, True) for name in NORMS if "quant" in name},
     "merge_state": merge("merge_state", "v_a", "s_a", "v_b", "s_b"),

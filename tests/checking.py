@@ -81,15 +81,20 @@ def one_rounding_bound(truth, pytorch, dtype, magnitude):
     return torch.maximum(truth - low, high - truth)
 
 
+def is_wrong(got, expected, allowed):
+    got, expected = got.double(), expected.double()
+    return (got != expected) & ~(((got - expected).abs() <= allowed) & expected.isfinite())
+
+
 def mismatch(name, got, expected, allowed=0.0):
     """Nothing if `got` is within `allowed` of `expected`, else a line on how and where not."""
     if got.shape != expected.shape:
         return f"{name} has shape {list(got.shape)}, not {list(expected.shape)}"
     value, expected = got.double(), expected.double()
-    error = (value - expected).abs()
-    wrong = (value != expected) & ~((error <= allowed) & expected.isfinite())
+    wrong = is_wrong(value, expected, allowed)
     if not wrong.any():
         return None
+    error = (value - expected).abs()
     allowed = torch.as_tensor(allowed, dtype=F64, device=got.device).expand_as(error)
     places = wrong.nonzero()
     worst = tuple(places[(error - allowed)[wrong].nan_to_num(-1).argmax()].tolist())

@@ -85,6 +85,8 @@ DEFAULT = Variant()
 class Attention:
     """A call of decode or prefill. Tests may change `q`, `k`, `v` and `options` before a check."""
 
+    default_plans = DEFAULT_PLANS
+
     def __init__(self, target, queries, keys, heads=(8, 2), variant=DEFAULT, **options):
         self.target, self.device = target, "cpu" if target == "cpu" else "cuda"
         self.queries, self.keys, self.options = queries, keys, options
@@ -138,18 +140,21 @@ class Attention:
             truth, pytorch, coarsest, ROPE.items() <= self.options.items()
         )
 
+    def faults(self, results, truth, bounds):
+        return [*map(mismatch, ("out", "lse"), results, truth, bounds)]
+
     def check(self, plans=None, expectation=None):
         """Runs into poisoned outputs, under each of `plans` with the target's kernel forced."""
         __tracebackhide__ = True
         truth, bounds = expectation or self.expectation()
-        plans, failures = self._plans(plans or DEFAULT_PLANS), {}
+        plans, failures = self._plans(plans or self.default_plans), {}
         for plan in plans:
             out = poisoned(truth[0].shape, self.out_dtype, self.device)
             lse = poisoned(truth[1].shape, F32, self.device)
             try:
                 with planned(**plan):
                     self.run(out=out, lse=lse)
-                faults = [*map(mismatch, ("out", "lse"), (out, lse), truth, bounds)]
+                faults = self.faults((out, lse), truth, bounds)
             except RuntimeError as error:  # Reading a tensor for `str(self)` could fail too.
                 case = f"q{list(self.q.shape)} k{list(self.k.shape)} {list(self.options)} {plan}"
                 raise AssertionError(f"{case}: {str(error).splitlines()[0]}") from error
@@ -168,6 +173,11 @@ class Attention:
         With q = K = 0 and one-hot V, output d is the share of the visible keys with j % D = d.
         """
         __tracebackhide__ = True
+        self._count_keys()
+        truth = self.reference(F64)
+        return self.check(plans, (truth, (2 * roundoff(self.out_dtype) * truth[0], 2e-5)))
+
+    def _count_keys(self):
         dim = self.v.shape[-1]
         one_hot = F.one_hot(torch.arange(self.keys) % dim, dim).float().to(self.v.dtype)
         past_the_length = bits(self.v) == POISON
@@ -175,8 +185,6 @@ class Attention:
         bits(self.k).masked_fill_(bits(self.k) != POISON, 0)
         self.v.copy_(one_hot.to(self.device).unsqueeze(1 - self.key_axis))
         bits(self.v).masked_fill_(past_the_length, POISON)
-        truth = self.reference(F64)
-        return self.check(plans, (truth, (2 * roundoff(self.out_dtype) * truth[0], 2e-5)))
 
     def _plans(self, plans):
         """The planner's own choice runs with Hopper's, so that `-k warp` tests one kernel alone."""

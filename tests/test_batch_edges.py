@@ -1,0 +1,250 @@
+"""Where batched kernels break: page and tile edges, empty and skewed batches, and replays."""
+
+import pytest
+import torch
+from batches import DECODES, KV_FORMS, MASKS, MIXED, Batch, Capacity, Mla
+from checking import BF16, E4M3, F16, POISON, assert_no_faults, assert_same_bits, placed
+from hypothesis import given
+from hypothesis import strategies as st
+from problems import ALIBI, DEFAULT, ROPE, Variant, planned
+from test_every_call import capture
+from test_sweeps import lengths, scattered, sweep
+
+kinds = pytest.mark.parametrize("kind", [Batch, Mla])
+# With the default heads of either kind, these fall in different classes of packed rows.
+row_classes = pytest.mark.parametrize("queries", [1, 3, 7, 40])
+
+
+@kinds
+@pytest.mark.parametrize(
+    "requests", [[], [(0, 0)], [(0, 50)] * 3, [(1, 0)] * 3, [(70, 0)]], ids=str
+)
+def test_nothing_to_attend_to(target, kind, requests):
+    for margin in 0, 2:
+        out, lse = kind(target, requests, margin=margin).check()
+        assert (out == 0).all() and lse.isneginf().all()
+
+
+@pytest.mark.parametrize("kv", ["table", "list", "ragged", "padded"])
+@pytest.mark.parametrize("requests", [[], [(1, 0)] * 2, [(40, 0)]], ids=str)
+def test_a_cache_or_a_batch_of_size_zero(target, kv, requests):
+    problem = Batch(target, requests, q="4-D", kv=kv)
+    problem.check()
+    if kv in ("table", "list"):
+        problem.k, problem.v = problem.k[:0], problem.v[:0]
+    if kv == "table":
+        problem.metadata["block_tables"] = problem.metadata["block_tables"][:, :0]
+    problem.check()
+
+
+@kinds
+@row_classes
+def test_nan_in_the_rest_of_a_page(target, kind, queries):
+    kind(target, [(queries, 13)], page_size=4).check()
+    kind(target, [(queries, 13), (queries, 257)], page_size=256).check()
+
+
+@row_classes
+def test_a_window_longer_than_a_paged_fp8_cache(target, queries):
+    Batch(target, [(queries, 257)], variant=Variant(F16, E4M3), window_left=511).check()
+
+
+@row_classes
+def test_very_negative_logits_are_not_masked_ones(target, queries):
+    problem = Batch(target, [(queries, 2), (queries, 700)])
+    problem.q.fill_(64), problem.dense_k.fill_(-64), problem.dense_v.fill_(1)
+    problem.store()
+    out, _ = problem.check()
+    assert (out == 1).all()
+
+
+@kinds
+def test_causal_with_more_queries_than_keys(target, kind):
+    out, lse = kind(target, [(34, 1), (2, 1), (3, 2), (200, 70)], causal=True).check()
+    assert (out[:33] == 0).all() and lse[:33].isneginf().all()
+
+
+@kinds
+@row_classes
+@pytest.mark.parametrize("page_size", [1, 16, 24, 128])
+def test_no_key_is_lost_at_a_page_or_tile_edge(target, kind, queries, page_size):
+    edges = [1, 8, 16, 24, 32, 48, 64, 96, 128, 176, 192, 256, 384][:: 4 if target == "cpu" else 1]
+    requests = [(queries, edge + step) for edge in edges for step in (-1, 0, 1)]
+    q = "uniform" if page_size == 16 else "ragged"
+    kind(target, requests, q=q, page_size=page_size, causal=True).check_visible_keys()
+
+
+@row_classes
+@pytest.mark.parametrize("kv", ["table", "ragged", "padded ends"])
+def test_no_key_is_lost_at_a_window_edge(target, queries, kv):
+    requests = [(queries, keys) for keys in (5, 127, 128, 129, 512, 523, 1040)]
+    for window in 14, 15, 16, 63, 64, 127, 128, 333:
+        problem = Batch(target, requests, kv=kv, window_left=window, causal=window % 2 == 0)
+        problem.check_visible_keys([{}, {"sm_count": 3}])
+
+
+@pytest.mark.parametrize("heads", [(2, 2), (6, 2), (28, 4)], ids=str)
+def test_no_row_is_lost_at_a_tile_edge(target, heads):
+    counts = [rows * heads[1] // heads[0] for rows in (8, 16, 32, 64, 128, 192, 256)]
+    requests = [(m + step, m + 5) for m in counts for step in (-1, 0, 1)]
+    problem = Batch(target, requests, heads, causal=True)
+    problem.check()
+    problem.check_visible_keys()
+
+
+@kinds
+@pytest.mark.parametrize("batch", [31, 32, 33, 65])
+def test_requests_around_a_multiple_of_32(target, kind, batch):
+    kind(target, [(1, b * 37 % 200) for b in range(batch)], q="uniform").check()
+    mixed = [([1, 0, 2, 20, 1][b % 5], b * 37 % 200) for b in range(batch)]
+    kind(target, mixed, kv="list lens", causal=True).check()
+
+
+@pytest.mark.gpu
+@kinds
+@pytest.mark.parametrize("queries", [[1], [1, 0, 2, 20, 1]], ids=["decode", "mixed"])
+def test_1025_requests(target, kind, queries):
+    requests = [(queries[b % len(queries)], b * 37 % 200) for b in range(41)]
+    kind(target, requests, causal=True).check_repeated(25)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("q", ["uniform", "ragged"])
+def test_more_than_65535_requests(target, q):
+    requests = [(1 if q == "uniform" or b else 17, b * 7 % 40) for b in range(17)]
+    Batch(target, requests, (2, 1), q=q).check_repeated(3857, [{}])
+
+
+@pytest.mark.gpu
+@kinds
+@row_classes
+def test_a_skewed_batch(target, kind, queries):
+    """The long requests are cut many times, and share blocks with the short ones."""
+    requests = [(queries, n) for n in (3, 100, 20011, 0, 64, 1, 4096, 17)]
+    problem = kind(target, requests, causal=True)
+    problem.using(sinks=problem.tensor(range(problem.heads)), v_scale=0.5).check()
+    kind(target, requests, causal=True, page_size=1, max_q_len=queries).check_visible_keys()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{}, ROPE, ALIBI, {"window_left": 5000}], ids=str)
+def test_long_contexts(target, options):
+    Batch(target, [(1, 131101), (40, 66000), (1, 9)], (4, 1), causal=True, **options).check()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kv", ["table", "ragged"])
+def test_more_tiles_than_sms(target, kv):
+    requests = [(1100, 1200), (1, 3000), (700, 130), (33, 2000), (2, 77), (513, 513)]
+    Batch(target, requests, (28, 4), kv=kv, causal=True).check()
+
+
+@pytest.mark.gpu
+@kinds
+def test_plans_for_less_shared_memory(target, kind):
+    kind(target, MIXED, causal=True).check([{"shared_memory": 99 << 10, "sm_count": 28}])
+
+
+@pytest.mark.gpu
+@pytest.mark.exclusive
+@pytest.mark.parametrize(
+    "kind, kv", [(Batch, "table"), (Batch, "ragged"), (Batch, "padded ends"), (Mla, "table")]
+)
+def test_keys_beyond_2_to_the_31_elements(target, kind, kv):
+    problem = kind(target, [(1, 100), (40, 300), (1, 200)], kv=kv)
+    for name in "kv" if kind is Batch else "k":
+        x = getattr(problem, name)
+        step = 3 * 2**30 // (len(x) - 1) // 16 * 16
+        setattr(problem, name, placed(x, (step, *x.stride()[1:])))
+    problem.check()
+
+
+@pytest.mark.gpu
+@kinds
+def test_nan_in_scratch_has_no_effect(target, kind):
+    problem = kind(target, [*MIXED, (1, 5000), (40, 5000)])
+    with planned(kernel=target):
+        expected = problem.run()
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            blocks = [torch.full([n << 17], POISON, device="cuda") for n in (1, 1, 1, 1, 256)]
+            del blocks
+            assert_same_bits(problem, problem.run(), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("q", ["uniform", "ragged"])
+@pytest.mark.parametrize(
+    "kind, kv",
+    [*((Batch, kv) for kv in ("table", "list", "ragged", "padded ends")), (Mla, "table")],
+)
+def test_one_graph_serves_any_lengths(target, kind, kv, q):
+    capacity = Capacity(6 if q == "uniform" else 300, 2**17 if kv == "table" else 9000, 12800)
+    steps = [[(1, 1)] * 6, DECODES, [(1, 0)] * 6, [(1, 9000)] + [(1, 2)] * 5]
+    if q == "ragged":
+        steps += [MIXED[:6], [(0, 0)] * 5 + [(300, 4000)], [(50, 60)] * 6, [(0, 0)] * 6]
+    problems = [kind(target, step, q=q, kv=kv, capacity=capacity, causal=True) for step in steps]
+    with planned(kernel=target) if target == "warp" else planned():
+        problems[0].run()
+        graph, results = capture(problems[0].run)
+    for problem in problems[1:]:
+        for name, x in (problem.inputs | problem.metadata).items():
+            problems[0].arguments[name].copy_(x)
+        graph.replay()
+        assert_no_faults(problem, *problem.faults(results, *problem.expectation()))
+
+
+requests = st.lists(
+    st.tuples(st.integers(0, 9) | st.just(1) | st.integers(10, 150), lengths | st.integers(0, 20)),
+    min_size=1,
+    max_size=7,
+)
+page_sizes = st.integers(1, 40) | st.sampled_from([16, 64, 128, 256])
+sm_counts = st.integers(1, 300).map(lambda count: [{}, {"sm_count": count}])
+
+
+def draw_form(draw, forms):
+    batch, q = draw(requests), draw(st.sampled_from(["ragged", "ragged", "uniform", "4-D"]))
+    return {
+        "requests": batch if q == "ragged" else [(batch[0][0] or 1, n) for _, n in batch],
+        "q": q,
+        "kv": draw(st.sampled_from(forms)),
+        "page_size": draw(page_sizes),
+        "index": draw(st.sampled_from([torch.int32, torch.int64])),
+        "margin": draw(st.integers(0, 3)) if q == "ragged" else 0,
+        "max_q_len": draw(st.none() | st.integers(1, 20)),
+        "causal": draw(st.booleans()),
+    }
+
+
+@pytest.mark.parametrize(
+    "variant, modifiers",
+    [(DEFAULT, False), (DEFAULT, True), (Variant(BF16, BF16), False), (Variant(F16, E4M3), False)],
+    ids=str,
+)
+@sweep
+@given(data=st.data())
+def test_sweep(target, variant, modifiers, data):
+    torch.manual_seed(0)
+    draw = data.draw
+    group, kv_heads = draw(st.integers(1, 9)), draw(st.integers(1, 3))
+    form = draw_form(draw, KV_FORMS) | {"layout": draw(st.sampled_from(["NHD", "HND"]))}
+    p = Batch(target, heads=(group * kv_heads, kv_heads), variant=variant, **form)
+    p.q, p.k, p.v = (scattered(draw, x, 16 // x.itemsize) for x in p.inputs.values())
+    optional = {"window_left": lengths | st.integers(0, 9), "o_scale": st.just(-0.5)}
+    optional["sinks"] = st.just(p.tensor(3 * torch.randn(p.heads)))
+    if modifiers:
+        optional |= {"logits_soft_cap": st.just(2.0), "pos_encoding_mode": st.just("ALIBI")}
+    if modifiers and any(p.queries) and draw(st.booleans()):
+        p.masked(draw(st.sampled_from(MASKS)))
+    p.using(**draw(st.fixed_dictionaries({}, optional=optional))).check(draw(sm_counts))
+
+
+@sweep
+@given(data=st.data())
+def test_mla_sweep(target, data):
+    torch.manual_seed(0)
+    draw = data.draw
+    form = draw_form(draw, ["table", "list lens"]) | {"separate": draw(st.booleans())}
+    Mla(target, heads=draw(st.integers(1, 20)), **form).check(draw(sm_counts))
