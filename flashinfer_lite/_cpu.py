@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from . import reference
-from .norm import _GEMMA
+from ._native import GEMMA
 
 _ATTENTION_OPTIONS = (
     *("kv_layout", "pos_encoding_mode", "causal", "window_left", "logits_soft_cap", "sm_scale"),
@@ -86,7 +86,7 @@ def norm(
     enable_pdl: bool | None,
 ) -> Tensor | None:
     result = reference.norm(
-        input, weight, residual=residual, bias=bias, gemma=bool(form & _GEMMA), scale=scale, eps=eps
+        input, weight, residual=residual, bias=bias, gemma=bool(form & GEMMA), scale=scale, eps=eps
     )
     if out is None:
         out = input.new_empty(input.shape) if residual is None else input

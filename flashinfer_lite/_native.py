@@ -4,6 +4,9 @@ from typing import Any
 
 from . import jit
 
+# The `form` of `norm` is a sum of these flags.
+RMS, GEMMA, FUSED_ADD, QUANT, LAYER = 0, 1, 2, 4, 8
+
 # Named here so that a tool that probes every module for an attribute does not start a build.
 _FUNCTIONS = (
     "attention",
@@ -25,5 +28,8 @@ _FUNCTIONS = (
 def __getattr__(name: str) -> Any:
     if name not in _FUNCTIONS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    function = globals()[name] = getattr(jit.binding(), name)
-    return function
+    binding = jit.binding()
+    globals().update(item for item in vars(binding).items() if item[0] in _FUNCTIONS)
+    # Python reads the attributes of a module faster when it has no __getattr__.
+    globals().pop("__getattr__", None)
+    return getattr(binding, name)

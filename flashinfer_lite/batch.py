@@ -2,8 +2,9 @@
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling, is_exporting
 
-from . import _native
+from . import _native, _ops
 
 
 def batch_attention(
@@ -106,7 +107,8 @@ def batch_attention(
         The output `[..., Hq, Dv]`, with q's leading axes; with `return_lse`, that and the base-2
         float32 log-sum-exp `[..., Hq]`.
     """
-    return _native.batch_attention(
+    binding = _ops if is_dynamo_compiling() or is_exporting() else _native
+    return binding.batch_attention(
         q, k, v, q_indptr, max_q_len,
         block_tables, kv_indptr, page_indices, last_page_len, kv_lens, kv_starts, kv_ends,
         kv_layout, pos_encoding_mode, causal, window_left, logits_soft_cap,

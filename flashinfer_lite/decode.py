@@ -1,8 +1,9 @@
 """Attention for one new token."""
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling, is_exporting
 
-from . import _native
+from . import _native, _ops
 
 
 def single_decode_with_kv_cache(
@@ -57,7 +58,8 @@ def single_decode_with_kv_cache(
     Returns:
         The output `[Hq, D]`; with `return_lse`, that and the base-2 float32 log-sum-exp `[Hq]`.
     """
-    return _native.attention(
+    binding = _ops if is_dynamo_compiling() or is_exporting() else _native
+    return binding.attention(
         True, q, k, v, kv_layout, pos_encoding_mode, False, window_left, logits_soft_cap, sm_scale,
         q_scale, k_scale, v_scale, None, None, None, rope_scale, rope_theta,
         None, None, kv_len, sinks, None, return_lse, out, lse, enable_pdl,

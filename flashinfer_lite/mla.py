@@ -1,8 +1,9 @@
 """DeepSeek's multi-head latent attention, in its absorbed form, over a paged cache."""
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling, is_exporting
 
-from . import _native
+from . import _native, _ops
 
 
 def mla_attention(
@@ -59,7 +60,8 @@ def mla_attention(
         The output, shaped like q_nope; with `return_lse`, that and the base-2 float32 log-sum-exp
         `[..., H]`.
     """
-    return _native.mla_attention(
+    binding = _ops if is_dynamo_compiling() or is_exporting() else _native
+    return binding.mla_attention(
         q_nope, q_pe, ckv, kpe, q_indptr, max_q_len, block_tables, kv_indptr, page_indices, kv_lens,
         causal, sm_scale, v_scale, sinks, return_lse, out, lse, enable_pdl,
     )  # fmt: skip

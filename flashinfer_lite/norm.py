@@ -5,11 +5,10 @@ input's type or fp32. `enable_pdl=False` turns off programmatic dependent launch
 """
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling, is_exporting
 
-from . import _native
-
-# The binding's `form` is a sum of these flags.
-_RMS, _GEMMA, _FUSED_ADD, _QUANT, _LAYER = 0, 1, 2, 4, 8
+from . import _native, _ops
+from ._native import FUSED_ADD, GEMMA, LAYER, QUANT, RMS
 
 
 def rmsnorm(
@@ -31,7 +30,8 @@ def rmsnorm(
         enable_pdl: False turns off programmatic dependent launch, which is on where it exists.
         backend: Accepted for compatibility. There is one kernel.
     """
-    return _native.norm(_RMS, input, None, weight, None, None, eps, out, enable_pdl)
+    binding = _ops if is_dynamo_compiling() or is_exporting() else _native
+    return binding.norm(RMS, input, None, weight, None, None, eps, out, enable_pdl)
 
 
 def gemma_rmsnorm(
@@ -42,7 +42,8 @@ def gemma_rmsnorm(
     enable_pdl: bool | None = None,
 ) -> Tensor:
     """`rmsnorm` with a weight of `1 + weight`, added in float32."""
-    return _native.norm(_GEMMA, input, None, weight, None, None, eps, out, enable_pdl)
+    binding = _ops if is_dynamo_compiling() or is_exporting() else _native
+    return binding.norm(GEMMA, input, None, weight, None, None, eps, out, enable_pdl)
 
 
 def fused_add_rmsnorm(
@@ -57,7 +58,8 @@ def fused_add_rmsnorm(
     The norm is of the float32 sum, before it is rounded into `residual`, which has the input's
     shape and type.
     """
-    _native.norm(_FUSED_ADD, input, residual, weight, None, None, eps, None, enable_pdl)
+    binding = _ops if is_dynamo_compiling() or is_exporting() else _native
+    binding.norm(FUSED_ADD, input, residual, weight, None, None, eps, None, enable_pdl)
 
 
 def gemma_fused_add_rmsnorm(
@@ -68,7 +70,8 @@ def gemma_fused_add_rmsnorm(
     enable_pdl: bool | None = None,
 ) -> None:
     """`fused_add_rmsnorm` with a weight of `1 + weight`, added in float32."""
-    _native.norm(_GEMMA | _FUSED_ADD, input, residual, weight, None, None, eps, None, enable_pdl)
+    binding = _ops if is_dynamo_compiling() or is_exporting() else _native
+    binding.norm(GEMMA | FUSED_ADD, input, residual, weight, None, None, eps, None, enable_pdl)
 
 
 def rmsnorm_quant(
@@ -83,7 +86,8 @@ def rmsnorm_quant(
 
     `scale` is a float, or a one-element float32 tensor that the kernel reads on the device.
     """
-    _native.norm(_QUANT, input, None, weight, None, scale, eps, out, enable_pdl)
+    binding = _ops if is_dynamo_compiling() or is_exporting() else _native
+    binding.norm(QUANT, input, None, weight, None, scale, eps, out, enable_pdl)
 
 
 def fused_add_rmsnorm_quant(
@@ -99,7 +103,8 @@ def fused_add_rmsnorm_quant(
 
     `input` is left as it is.
     """
-    _native.norm(_FUSED_ADD | _QUANT, input, residual, weight, None, scale, eps, out, enable_pdl)
+    binding = _ops if is_dynamo_compiling() or is_exporting() else _native
+    binding.norm(FUSED_ADD | QUANT, input, residual, weight, None, scale, eps, out, enable_pdl)
 
 
 def layernorm(input: Tensor, gemma: Tensor, beta: Tensor, eps: float = 1e-6) -> Tensor:
@@ -108,7 +113,8 @@ def layernorm(input: Tensor, gemma: Tensor, beta: Tensor, eps: float = 1e-6) -> 
     The variance is the biased one. `gemma` is FlashInfer's spelling of gamma. It and `beta` are
     `[width]` and share a type: the input's or fp32.
     """
-    return _native.norm(_LAYER, input, None, gemma, beta, None, eps, None, None)
+    binding = _ops if is_dynamo_compiling() or is_exporting() else _native
+    return binding.norm(LAYER, input, None, gemma, beta, None, eps, None, None)
 
 
 def layernorm_quant(
@@ -121,4 +127,5 @@ def layernorm_quant(
     enable_pdl: bool | None = None,
 ) -> None:
     """Writes `layernorm(input, gemma, beta) / scale` to `out`, as `rmsnorm_quant` does."""
-    _native.norm(_LAYER | _QUANT, input, None, gemma, beta, scale, eps, out, enable_pdl)
+    binding = _ops if is_dynamo_compiling() or is_exporting() else _native
+    binding.norm(LAYER | QUANT, input, None, gemma, beta, scale, eps, out, enable_pdl)

@@ -4,8 +4,9 @@ import functools
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling, is_exporting
 
-from . import _native
+from . import _native, _ops
 
 
 def single_prefill_with_kv_cache(
@@ -87,7 +88,8 @@ def single_prefill_with_kv_cache(
             f"kv_cache_sf is a {type(kv_cache_sf).__name__}; expected None, as block-scaled caches "
             "are not supported (scale_k and scale_v take a scale per head)"
         )
-    return _native.attention(
+    binding = _ops if is_dynamo_compiling() or is_exporting() else _native
+    return binding.attention(
         False, q, k, v, kv_layout, pos_encoding_mode, causal, window_left, logits_soft_cap,
         sm_scale, None, k_scale, v_scale, scale_q, scale_k, scale_v, rope_scale, rope_theta,
         custom_mask, packed_custom_mask, kv_len, sinks, o_dtype, return_lse, out, lse, enable_pdl,

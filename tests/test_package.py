@@ -33,9 +33,10 @@ sys.addaudithook(forbid)
 torch.cuda.is_available = torch.cuda._lazy_init = None
 import flashinfer_lite, flashinfer_lite.testing
 hasattr(flashinfer_lite._native, "as_pickle_or_inspect_might_ask")
-print(torch.cuda.is_initialized(), "torch.utils.cpp_extension" in sys.modules)
+slow_imports = {"torch.utils.cpp_extension", "torch._dynamo", "transformers"}
+print(torch.cuda.is_initialized(), slow_imports & sys.modules.keys())
 """
-    assert run_python(code, **{cache.DIR_VARIABLE: str(tmp_path)}) == ["False False"]
+    assert run_python(code, **{cache.DIR_VARIABLE: str(tmp_path)}) == ["False set()"]
     assert not list(tmp_path.iterdir())
 
 

@@ -1,0 +1,200 @@
+"""The binding's functions as torch operators, for torch.compile and torch.export.
+
+Each function here has the name and the positional arguments of the binding's function. It is traced
+in that one's place, and leaves an operator in the graph that calls the binding when the graph runs.
+The binding's checks therefore apply then; only what a graph could not hold is refused here.
+
+Eager calls stay clear of the operators, whose dispatch takes longer than the call. They tell that
+they are eager from `is_dynamo_compiling() or is_exporting()`, in half the time of `is_compiling()`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _native
+from ._native import FUSED_ADD, QUANT
+
+_NUMBERS = (float, int, torch.SymFloat, torch.SymInt, torch.SymBool)
+
+# A kind of parameter -> its type in a schema, the Python types it takes, and its name in errors.
+# A schema has no unions, so a scale also has a tensor parameter, after all the others. Unlike its
+# float, its Scalar may be symbolic.
+_KINDS: dict[str, tuple[str, Any, str]] = {
+    "tensor": ("Tensor", (Tensor,), "a torch.Tensor"),
+    "activation": ("Tensor", (Tensor,), "a torch.Tensor"),
+    "written": ("Tensor({name}!)", (Tensor,), "a torch.Tensor"),
+    "scale": ("Scalar", (Tensor, *_NUMBERS), "a float or a float32 tensor"),
+    "float": ("Scalar", _NUMBERS, "a float"),
+    "int": ("SymInt", (int, torch.SymInt), "an int"),
+    "bool": ("bool", _NUMBERS, "a bool"),
+    "str": ("str", (str,), "a str"),
+    "dtype": ("ScalarType", (torch.dtype,), "torch.float16 or torch.bfloat16"),
+}
+
+_library = torch.library.Library("flashinfer_lite", "DEF")
+
+
+def _define(
+    name: str, signature: str, function: str | None = None, results: Callable | None = None
+) -> Callable:
+    """Registers an operator that runs the binding's `function`, and returns how to trace a call.
+
+    `signature` lists `kind name`, with a `?` after a kind that may be None. An operator writes to
+    its arguments and returns nothing, unless `results` gives the two tensors that it allocates.
+    """
+    words = signature.replace(",", " ").split()
+    parameters = tuple(
+        (parameter, kind.rstrip("?"), kind.endswith("?"))
+        for kind, parameter in zip(words[::2], words[1::2], strict=True)
+    )
+    count, function = len(parameters), function or name
+    scale_places = [place for place, (_, kind, _) in enumerate(parameters) if kind == "scale"]
+    schema = [
+        f"{_KINDS[kind][0].format(name=parameter)}{'?' * optional} {parameter}"
+        for parameter, kind, optional in parameters
+    ]
+    schema += [f"Tensor? {parameters[place][0]}_tensor" for place in scale_places]
+
+    def run(*arguments: Any) -> Any:
+        values = list(arguments[:count])
+        for place, tensor in zip(scale_places, arguments[count:], strict=True):
+            if tensor is not None:
+                values[place] = tensor
+        returned = getattr(_native, function)(*values)
+        return returned if results else None
+
+    _library.define(
+        f"{name}({', '.join(schema)}) -> {'(Tensor, Tensor)' if results else '()'}",
+        tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag),
+    )
+    _library.impl(name, run, "CPU")
+    _library.impl(name, run, "CUDA")
+    if results:
+        _library.impl(name, results, "Meta")
+    operator = getattr(torch.ops.flashinfer_lite, name).default
+
+    def trace(*arguments: Any) -> Any:
+        values, scale_tensors = [], []
+        for (parameter, kind, optional), value in zip(parameters, arguments, strict=True):
+            if value is not None or not optional:
+                value = _checked(parameter, kind, value)
+            if kind == "scale":
+                is_tensor = isinstance(value, Tensor)
+                scale_tensors.append(value if is_tensor else None)
+                value = None if is_tensor else value
+            values.append(value)
+        return operator(*values, *scale_tensors)
+
+    return trace
+
+
+def _checked(name: str, kind: str, value: Any) -> Any:
+    _, types, expected = _KINDS[kind]
+    if type(value).__module__ == "numpy" and value.ndim == 0:  # Such as 1 / np.sqrt(128).
+        value = value.item()
+    if not isinstance(value, types):
+        shown = "a tensor" if isinstance(value, Tensor) else repr(value)
+        raise TypeError(f"{name} is {shown} ({type(value).__name__}); expected {expected}")
+    # A compiled graph runs with grad mode off, where the binding would accept this.
+    if kind in ("activation", "written") and value.requires_grad and torch.is_grad_enabled():
+        raise ValueError(
+            f"{name} requires grad, but these kernels are for inference; expected a call under "
+            "torch.no_grad() or torch.inference_mode()"
+        )
+    return bool(value) if kind == "bool" else value
+
+
+def _merged(v: Tensor, s: Tensor, *_: Tensor) -> tuple[Tensor, Tensor]:
+    shape = v.shape[:1] + v.shape[-2:]
+    return v.new_empty(shape), s.new_empty(shape[:2])
+
+
+_LOGITS = """str kv_layout, str pos_encoding_mode, bool? causal, int window_left,
+    float? logits_soft_cap, scale? sm_scale, scale? q_scale, scale? k_scale, scale? v_scale"""
+_RESULTS = "bool? return_lse, written out, written? lse, bool? enable_pdl"
+_NORM = "tensor weight, tensor? beta, scale? scale, float eps"
+
+_attention = _define(
+    "attention",
+    f"""bool decode, activation q, activation k, activation v, {_LOGITS}, scale? scale_q,
+    scale? scale_k, scale? scale_v, float? rope_scale, float? rope_theta, tensor? custom_mask,
+    tensor? packed_custom_mask, tensor? kv_len, tensor? sinks, dtype? o_dtype, {_RESULTS}""",
+)
+_batch_attention = _define(
+    "batch_attention",
+    f"""activation q, activation k, activation? v, tensor? q_indptr, int? max_q_len,
+    tensor? block_tables, tensor? kv_indptr, tensor? page_indices, tensor? last_page_len,
+    tensor? kv_lens, tensor? kv_starts, tensor? kv_ends, {_LOGITS}, scale? o_scale,
+    float? rope_scale, float? rope_theta, tensor? custom_mask, tensor? packed_custom_mask,
+    tensor? mask_indptr, tensor? tree_mask, tensor? sinks, dtype? o_dtype, {_RESULTS}""",
+)
+_mla_attention = _define(
+    "mla_attention",
+    f"""activation q_nope, activation q_pe, activation ckv, activation kpe, tensor? q_indptr,
+    int? max_q_len, tensor? block_tables, tensor? kv_indptr, tensor? page_indices, tensor? kv_lens,
+    bool? causal, scale? sm_scale, scale? v_scale, tensor? sinks, {_RESULTS}""",
+)
+_norm = _define(
+    "norm", f"int form, activation input, written? residual, {_NORM}, written out, bool? enable_pdl"
+)
+_norm_in_place = _define(
+    "norm_in_place",
+    f"int form, written input, written residual, {_NORM}, tensor? out, bool? enable_pdl",
+    function="norm",
+)
+merge_state = _define(
+    "merge_state", "activation v_a, activation s_a, activation v_b, activation s_b", results=_merged
+)
+merge_states = _define("merge_states", "activation v, activation s", results=_merged)
+merge_state_in_place = _define(
+    "merge_state_in_place",
+    "written v, written s, activation v_other, activation s_other, tensor? mask",
+)
+
+
+def _attend(
+    trace: Callable, q: Tensor, v: Tensor, o_dtype: torch.dtype | None, arguments: tuple
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Allocates in the graph the results that were not given, so that one operator serves all."""
+    *inputs, return_lse, out, lse, enable_pdl = arguments
+    if isinstance(q, Tensor) and isinstance(v, Tensor):  # Or else `trace` says which is not.
+        if out is None:
+            dtype = q.dtype if o_dtype is None else _checked("o_dtype", "dtype", o_dtype)
+            if o_dtype is None and dtype.itemsize == 1 and trace is not _mla_attention:
+                raise ValueError(
+                    f"o_dtype is None, and q is {dtype}; expected torch.float16 or torch.bfloat16"
+                )
+            out = q.new_empty(q.shape[:-1] + v.shape[-1:], dtype=dtype)
+        if lse is None and return_lse:
+            lse = q.new_empty(q.shape[:-1], dtype=torch.float32)
+    trace(*inputs, return_lse, out, lse, enable_pdl)
+    return (out, lse) if return_lse else out
+
+
+def attention(*arguments: Any) -> Any:
+    _, q, _, v, *_, o_dtype = arguments[:-4]
+    return _attend(_attention, q, v, o_dtype, arguments)
+
+
+def batch_attention(*arguments: Any) -> Any:
+    q, k, v, *_, o_dtype = arguments[:-4]
+    return _attend(_batch_attention, q, k if v is None else v, o_dtype, arguments)
+
+
+def mla_attention(*arguments: Any) -> Any:
+    q_nope, _, ckv = arguments[:3]
+    return _attend(_mla_attention, q_nope, ckv, None, arguments)
+
+
+def norm(form: int, input: Tensor, *arguments: Any) -> Any:
+    *inputs, out, enable_pdl = arguments
+    if not form & QUANT:
+        if form & FUSED_ADD:
+            return _norm_in_place(form, input, *arguments)
+        if out is None and isinstance(input, Tensor):
+            out = input.new_empty(input.shape)
+    _norm(form, input, *inputs, out, enable_pdl)
+    return out
