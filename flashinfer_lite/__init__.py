@@ -5,8 +5,12 @@ Importing compiles nothing and does not initialise CUDA: each kernel is built on
 
 from .batch import batch_attention
 from .cascade import merge_state, merge_state_in_place, merge_states
-from .decode import single_decode_with_kv_cache
-from .mla import mla_attention
+from .decode import (
+    BatchDecodeWithPagedKVCacheWrapper,
+    CUDAGraphBatchDecodeWithPagedKVCacheWrapper,
+    single_decode_with_kv_cache,
+)
+from .mla import BatchMLAPagedAttentionWrapper, mla_attention
 from .norm import (
     fused_add_rmsnorm,
     fused_add_rmsnorm_quant,
@@ -17,11 +21,21 @@ from .norm import (
     rmsnorm,
     rmsnorm_quant,
 )
-from .prefill import single_prefill_with_kv_cache, single_prefill_with_kv_cache_return_lse
+from .prefill import (
+    BatchPrefillWithPagedKVCacheWrapper,
+    BatchPrefillWithRaggedKVCacheWrapper,
+    single_prefill_with_kv_cache,
+    single_prefill_with_kv_cache_return_lse,
+)
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "BatchDecodeWithPagedKVCacheWrapper",
+    "BatchMLAPagedAttentionWrapper",
+    "BatchPrefillWithPagedKVCacheWrapper",
+    "BatchPrefillWithRaggedKVCacheWrapper",
+    "CUDAGraphBatchDecodeWithPagedKVCacheWrapper",
     "batch_attention",
     "fused_add_rmsnorm",
     "fused_add_rmsnorm_quant",

@@ -4,6 +4,18 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling, is_exporting
 
 from . import _native, _ops
+from .adapters.decode import (
+    BatchDecodeWithPagedKVCacheWrapper,
+    CUDAGraphBatchDecodeWithPagedKVCacheWrapper,
+    trtllm_batch_decode_with_kv_cache,
+)
+
+__all__ = [
+    "BatchDecodeWithPagedKVCacheWrapper",
+    "CUDAGraphBatchDecodeWithPagedKVCacheWrapper",
+    "single_decode_with_kv_cache",
+    "trtllm_batch_decode_with_kv_cache",
+]
 
 
 def single_decode_with_kv_cache(

@@ -4,6 +4,9 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling, is_exporting
 
 from . import _native, _ops
+from .adapters.mla import BatchMLAPagedAttentionWrapper, MLAPlanMetadata
+
+__all__ = ["BatchMLAPagedAttentionWrapper", "MLAPlanMetadata", "mla_attention"]
 
 
 def mla_attention(

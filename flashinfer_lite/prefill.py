@@ -7,6 +7,21 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling, is_exporting
 
 from . import _native, _ops
+from .adapters.prefill import (
+    BatchPrefillWithPagedKVCacheWrapper,
+    BatchPrefillWithRaggedKVCacheWrapper,
+    fmha_v2_prefill_deepseek,
+    trtllm_batch_context_with_kv_cache,
+)
+
+__all__ = [
+    "BatchPrefillWithPagedKVCacheWrapper",
+    "BatchPrefillWithRaggedKVCacheWrapper",
+    "fmha_v2_prefill_deepseek",
+    "single_prefill_with_kv_cache",
+    "single_prefill_with_kv_cache_return_lse",
+    "trtllm_batch_context_with_kv_cache",
+]
 
 
 def single_prefill_with_kv_cache(

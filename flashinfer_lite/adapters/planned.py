@@ -1,0 +1,216 @@
+"""The part of the decode and prefill wrappers that they share: keeping a plan, and running it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling, is_exporting
+
+from .. import _native, _ops
+from .arguments import (
+    LN2,
+    DataType,
+    PagedCache,
+    Result,
+    Scale,
+    as_dtype,
+    as_indices,
+    check_lse,
+    check_planned,
+    check_tensor,
+    pair,
+    shown,
+)
+from .metadata import Wrapper, key_counts, mask_metadata
+
+
+class AttentionWrapper(Wrapper):
+    """A plan is the arguments of a `batch_attention` call, and the shapes that it was made for."""
+
+    run: Callable
+
+    def __init__(
+        self, workspace: Tensor, kv_layout: str, use_cuda_graph: bool, **buffers: Tensor | None
+    ) -> None:
+        super().__init__(workspace, use_cuda_graph, **buffers)
+        if kv_layout not in ("NHD", "HND"):
+            raise ValueError(f"kv_layout is {shown(kv_layout)}; expected 'NHD' or 'HND'")
+        self._kv_layout = kv_layout
+        # Plain tuples, which `_run` unpacks faster than it could read attributes.
+        self._arguments: tuple = ()
+        self._shapes: tuple = ()
+        self._require_buffers("kv_indptr")
+        if use_cuda_graph:  # FlashInfer's callers bring no buffer for `seq_lens`.
+            self._buffers["kv_lens"] = torch.zeros_like(self._buffers["kv_indptr"][1:])
+
+    def run_return_lse(self, *arguments: Any, **options: Any) -> tuple[Tensor, Tensor]:
+        """`run` with `return_lse=True`."""
+        return self.run(*arguments, return_lse=True, **options)
+
+    def _plan(
+        self,
+        metadata: dict[str, Tensor],
+        heads: tuple[int, int],
+        head_dims: tuple[int, int | None],
+        page_size: int | None,
+        data_types: tuple[DataType | None, DataType | None, DataType | None],
+        logits: tuple[str, bool, int, float | None, Scale | None],
+        rope: tuple[float | None, float | None],
+        non_blocking: bool,
+        seq_lens: Tensor | None,
+        block_tables: Tensor | None = None,
+        masks: tuple[Tensor | None, Tensor | None] = (None, None),
+        max_q_len: int | None = None,
+        rows: int | None = None,
+    ) -> None:
+        """`logits` and `rope` are options, in `_run`'s order. Ragged keys have no `page_size`."""
+        q_type, kv_type, o_type = data_types
+        q_type = as_dtype("q_data_type", q_type)
+        kv_type = q_type if kv_type is None else as_dtype("kv_data_type", kv_type)
+        o_type = None if o_type is None else as_dtype("o_data_type", o_type)
+        if seq_lens is not None:
+            metadata["kv_lens"] = as_indices("seq_lens", seq_lens).flatten()
+        if masks[0] is not None or masks[1] is not None:
+            metadata = self._with_mask(metadata, page_size, *masks, non_blocking)
+        if block_tables is not None:
+            metadata["kv_lens"] = key_counts(self._upload(metadata, non_blocking), page_size)
+            metadata["block_tables"] = as_indices("block_tables", block_tables)
+            del metadata["kv_indptr"], metadata["page_indices"]
+        if "kv_lens" in metadata:
+            metadata.pop("last_page_len", None)
+
+        held = self._hold(metadata, non_blocking).get
+        self._arguments = (
+            held("q_indptr"), max_q_len, held("block_tables"), held("kv_indptr"),
+            held("page_indices"), held("last_page_len"), held("kv_lens"), held("custom_mask"),
+            held("packed_custom_mask"), held("mask_indptr"), self._kv_layout,
+            *logits, *rope, o_type,
+        )  # fmt: skip
+        (query_heads, kv_heads), (dim, value_dim) = heads, head_dims
+        axes = (page_size, kv_heads) if self._kv_layout == "NHD" else (kv_heads, page_size)
+        self._shapes = (rows, query_heads, dim, value_dim or dim, *axes, q_type, kv_type)
+
+    def _with_mask(
+        self,
+        metadata: dict[str, Tensor],
+        page_size: int | None,
+        unpacked: Tensor | None,
+        packed: Tensor | None,
+        non_blocking: bool,
+    ) -> dict[str, Tensor]:
+        if unpacked is not None and packed is not None:
+            raise ValueError("custom_mask and packed_custom_mask are both given; expected one")
+        name, dtype, mask = "custom_mask", torch.bool, unpacked
+        if packed is not None:
+            name, dtype, mask = "packed_custom_mask", torch.uint8, packed
+        if not isinstance(mask, Tensor) or mask.dtype != dtype:
+            raise TypeError(f"{name} is {shown(mask)}; expected a tensor of {dtype}")
+        self._require_buffers("packed_custom_mask", "mask_indptr")
+        metadata = self._upload(metadata | {name: mask.flatten()}, non_blocking)
+        queries, keys = metadata["q_indptr"].diff().long(), key_counts(metadata, page_size)
+        if queries.shape != keys.shape:
+            raise ValueError(
+                f"q_indptr has {len(queries)} requests; expected {len(keys)}, as the keys have"
+            )
+        mask, buffer = metadata.pop(name), self._buffers.get("packed_custom_mask")
+        return metadata | mask_metadata(mask, queries * keys, buffer)
+
+    def _run(
+        self,
+        q: Tensor,
+        k: Any,
+        v: Tensor | None,
+        q_scale: Scale | None,
+        k_scale: Scale | None,
+        v_scale: Scale | None,
+        o_scale: Scale | None,
+        window_left: int | None,
+        sinks: Tensor | None,
+        return_lse: bool,
+        out: Tensor | None,
+        lse: Tensor | None,
+        enable_pdl: bool | None,
+    ) -> Result:
+        """A paged cache comes as `k`, in any of its forms."""
+        if not self._arguments:
+            raise RuntimeError("run() was called with no plan; expected a call of plan() first")
+        rows, heads, dim, value_dim, outer, inner, q_type, kv_type = self._shapes
+        if v is None and type(k) is tuple and len(k) == 2:
+            k, v = k
+        # The usual case in few steps. Whatever passes this and is wrong, the binding refuses.
+        try:
+            q_shape, shape = q.shape, (k if v is None else v).shape
+            usual = (
+                q.dtype is q_type
+                and k.dtype is kv_type
+                and q_shape == (q_shape[0] if rows is None else rows, heads, dim)
+                and shape[-1] == value_dim
+                and (outer is None or shape[-3] == outer)
+                and (inner is None or shape[-2] == inner)
+                and len(shape) == (3 if outer is None or inner is None else 5 if v is None else 4)
+            )
+        except (AttributeError, IndexError):
+            usual = False
+        if not usual:
+            k, v = self._as_planned(q, k, v)
+
+        (
+            q_indptr, max_q_len, block_tables, kv_indptr, page_indices, last_page_len, kv_lens,
+            custom_mask, packed_custom_mask, mask_indptr, kv_layout, pos_encoding_mode, causal,
+            planned_window, logits_soft_cap, sm_scale, rope_scale, rope_theta, o_dtype,
+        ) = self._arguments  # fmt: skip
+        binding = _ops if is_dynamo_compiling() or is_exporting() else _native
+        return binding.batch_attention(
+            q, k, v, q_indptr, max_q_len,
+            block_tables, kv_indptr, page_indices, last_page_len, kv_lens, None, None, kv_layout,
+            pos_encoding_mode, causal, planned_window if window_left is None else window_left,
+            logits_soft_cap, sm_scale, q_scale, k_scale, v_scale, o_scale, rope_scale, rope_theta,
+            custom_mask, packed_custom_mask, mask_indptr, None, sinks,
+            o_dtype, return_lse, out, lse, enable_pdl,
+        )  # fmt: skip
+
+    def _as_planned(self, q: Tensor, k: PagedCache, v: Tensor | None) -> tuple[Tensor, Any]:
+        """Raises for what differs from the plan. Pages of one key may lack their axis of keys."""
+        rows, heads, dim, value_dim, outer, inner, q_type, kv_type = self._shapes
+        check_planned("q", q, (rows, heads, dim), q_type)
+        leading: tuple[int | None, ...] = () if outer is None or inner is None else (None,)
+        if not isinstance(k, Tensor) and leading and v is None:
+            k, v = pair("paged_kv_cache", k)
+        if v is None and leading:
+            leading = (None, 2)
+        key_axis = self._kv_layout.index("N") - 3
+
+        def checked(name: str, x: Any, width: int) -> Tensor:
+            check_tensor(name, x)
+            if x.dim() == len(leading) + 2 and (outer, inner)[key_axis + 3] == 1:
+                x = x.unsqueeze(key_axis)
+            check_planned(name, x, (*leading, outer, inner, width), kv_type)
+            return x
+
+        stacked = len(leading) == 2
+        return checked("k", k, dim), None if stacked else checked("v", v, value_dim)
+
+    def _run_with_lse_as(self, lse_base: str, lse_layout: str) -> Callable[..., Result]:
+        """A `_run` whose log-sum-exp PyTorch then converts."""
+        if lse_base not in ("log2", "ln"):
+            raise ValueError(f"lse_base is {shown(lse_base)}; expected 'log2' or 'ln'")
+        if lse_layout not in ("NH", "HN"):
+            raise ValueError(f"lse_layout is {shown(lse_layout)}; expected 'NH' or 'HN'")
+
+        def run(q: Tensor, *arguments: Any) -> Result:
+            *inputs, return_lse, out, lse, enable_pdl = arguments
+            if lse is None and not return_lse:
+                return self._run(q, *arguments)
+            if lse is not None:
+                check_tensor("q", q)
+                axes = tuple(q.shape[:2])
+                check_lse(lse, axes if lse_layout == "NH" else axes[::-1], q.device)
+            inputs += [True, out, None, enable_pdl]
+            out, result = self._run(q, *inputs)
+            result = result if lse_layout == "NH" else result.T
+            result = result if lse_base == "log2" else result * LN2
+            lse = result.contiguous() if lse is None else lse.copy_(result)
+            return (out, lse) if return_lse else out
+
+        return run
