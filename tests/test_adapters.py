@@ -474,7 +474,7 @@ UNSUPPORTED = {
     **dict.fromkeys(["use_token_head_sf", "v_sf_swizzled", "use_profiler", "skip_softmax"], True),
     **dict.fromkeys(["cp_world", "cp_rank", "sparse_top_k", "window_right"], 4),
     "token_pos_in_items_len": 4,
-    "enable_block_sparse_attention": True,
+    **dict.fromkeys(["enable_block_sparse_attention", "uses_spcompress"], True),
     "uses_shared_paged_kv_idx": False,
     "output_scale": "per-tensor",
 }
@@ -525,7 +525,7 @@ def test_unsupported_options_raise(name):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_bad_argument(name, options, words):
-    with pytest.raises((ValueError, TypeError), match=f"{words}.*expected"):
+    with pytest.raises((ValueError, TypeError), match=f"(?=.*; expected ).*{words}"):
         entry_point(name)[1](**options)
 
 

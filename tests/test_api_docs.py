@@ -1,4 +1,4 @@
-"""The samples of the README and the API page run, and that page covers every public function."""
+"""The samples of the README and the manual run, and the API page covers every public function."""
 
 import re
 from pathlib import Path
@@ -11,7 +11,15 @@ ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs" / "api.md"
 
 
-@pytest.mark.parametrize("page, result", [("README.md", "token"), ("docs/api.md", "merged")])
+@pytest.mark.parametrize(
+    "page, result",
+    [
+        ("README.md", "token"),
+        ("docs/api.md", "merged"),
+        ("docs/serving.md", "direct"),
+        ("docs/mla.md", "wrapped"),
+    ],
+)
 def test_the_samples_run(device, page, result):
     text = (ROOT / page).read_text(encoding="utf-8")
     samples = re.findall(r"```python\n(.*?)```", text, re.DOTALL)

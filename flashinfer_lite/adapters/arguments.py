@@ -67,11 +67,11 @@ def as_dtype(name: str, value: DataType | None) -> torch.dtype:
 
 def as_indices(name: str, x: Any) -> Tensor:
     """FlashInfer documents some lengths and tables as uint32, which PyTorch can barely use."""
-    check_tensor(name, x)
-    if x.dtype is torch.int32 or x.dtype is torch.int64:
+    dtype = x.dtype if isinstance(x, Tensor) else None
+    if dtype is torch.int32 or dtype is torch.int64:
         return x
-    if x.dtype is not torch.uint32:
-        raise TypeError(f"{name} is {shown(x)}; expected int32, int64 or uint32")
+    if dtype is not torch.uint32:
+        raise TypeError(f"{name} is {shown(x)}; expected a tensor of int32, int64 or uint32")
     return x.view(torch.int32)
 
 

@@ -109,8 +109,8 @@ def trtllm_batch_decode_with_kv_cache(
     block_tables = as_indices("block_tables", block_tables)
     seq_lens = as_indices("seq_lens", seq_lens)
     if cum_seq_lens_q is None and q_len_per_req is not None:
-        check_tensor("query", query)
-        if query.shape[:-2] != (seq_lens.numel() * q_len_per_req,):
+        rows = query.shape[0] if isinstance(query, Tensor) and query.ndim == 3 else None
+        if rows != seq_lens.numel() * q_len_per_req:
             raise ValueError(
                 f"query is {shown(query)}; expected [{seq_lens.numel()} * {q_len_per_req}, heads, "
                 "head_dim], for the length of seq_lens times q_len_per_req"

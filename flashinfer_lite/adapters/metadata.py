@@ -147,7 +147,7 @@ def _packed(mask: Tensor, starts: Tensor, byte_starts: Tensor, room: int) -> Ten
     request = torch.searchsorted(byte_starts[1:], byte, right=True)
     first = (starts - 8 * byte_starts)[request] + 8 * byte
     bits = mask[(first[:, None] + bit).clamp(max=len(mask) - 1)]
-    return (bits * 2**bit).sum(1).to(torch.uint8)
+    return (bits.long() << bit).sum(1).to(torch.uint8)
 
 
 def _offsets(sizes: Tensor) -> Tensor:

@@ -51,7 +51,7 @@ def trtllm_batch_context_with_kv_cache(
     return_lse: bool = False,
     multi_ctas_kv_counter_buffer: Tensor | None = None,
     use_fp16_softmax: bool | None = None,
-    uses_spcompress: None = None,
+    uses_spcompress: bool | None = None,
     backend: str = "trtllm-gen",
     window_right: int = -1,
     variable_window_token_starts: None = None,
@@ -308,7 +308,7 @@ class BatchPrefillWithPagedKVCacheWrapper(AttentionWrapper):
         kv_cache_sf: None = None,
         skip_softmax_threshold_scale_factor: None = None,
         use_fp16_softmax: bool | None = None,
-        uses_spcompress: None = None,
+        uses_spcompress: bool | None = None,
     ) -> Result:
         """Attention of q `[T, Hq, D]` over a (K, V) pair or one stacked tensor.
 
