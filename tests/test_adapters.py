@@ -1,10 +1,9 @@
 """FlashInfer's batch functions and wrappers: their results, plans, graphs and refusals."""
 
-import contextlib
 import inspect
 import math
-import warnings
 
+import hypothesis
 import pytest
 import torch
 import torch.nn.functional as F
@@ -20,8 +19,10 @@ from checking import (
     bits,
     poisoned,
 )
+from hypothesis import strategies as st
 from problems import ALIBI, ROPE, Variant, pack_bits
-from test_every_call import capture
+from test_every_call import capture, no_waits
+from test_sweeps import sweep
 
 from flashinfer_lite import decode, mla, prefill
 
@@ -117,17 +118,6 @@ def mask_of(problem, packed=False):
     if packed:
         return {"packed_custom_mask": torch.cat([*map(pack_bits, problem.masks)])}
     return {"custom_mask": torch.cat([mask.flatten() for mask in problem.masks])}
-
-
-@contextlib.contextmanager
-def no_waits():
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
 
 
 @every_wrapper
@@ -244,6 +234,16 @@ def test_planning_with_a_mask_then_without(device, kind, graph):
             wrapped.check(problem)
         problem.masks = None
         wrapped.plan(problem).check(problem)
+
+
+@sweep
+@hypothesis.given(
+    st.lists(st.tuples(st.integers(0, 9), st.integers(0, 20)), min_size=1, max_size=6)
+)
+def test_masks_of_any_sizes_are_packed_for_a_graph(device, requests):
+    torch.manual_seed(0)
+    problem = problem_for("ragged", device, requests).masked("flat")
+    Wrapped("ragged", problem, graph=True).plan(problem, **mask_of(problem)).check(problem)
 
 
 @prefill_wrappers
@@ -445,6 +445,28 @@ def test_deepseek_prefill(device, dtype):
     on_device = {"scale_bmm1_d": p.tensor([0.0625]), "scale_bmm2_d": p.tensor([0.5])}
     check(p, (deepseek(p, scale_bmm1=3.0, scale_bmm2=3.0, **on_device), lse[..., 0] / LN2))
     assert_same_bits("default scales", [deepseek(p)], [deepseek(p, scale_bmm1=1, scale_bmm2=1)])
+
+
+@pytest.mark.gpu
+def test_the_functions_neither_wait_nor_copy():
+    """Capture fails on either, with scales of both kinds."""
+    paged, padded = Batch("cuda", DECODES, layout="HND"), deepseek_problem("cuda")
+    scale, pairs = paged.tensor([0.5]), poisoned((2, 130, 4, 2), F32, "cuda")
+
+    def calls():
+        return [
+            *trtllm_decode(paged, bmm1_scale=0.1, bmm2_scale=scale),
+            *trtllm_context(paged, bmm1_scale=scale, bmm2_scale=0.1),
+            *deepseek(padded, scale_bmm1=0.1, scale_bmm2_d=scale, return_lse=True, lse=pairs),
+        ]
+
+    calls()
+    graph, results = capture(calls)
+    scale.fill_(0.25)
+    expected = [x.clone() for x in calls()]
+    pairs.zero_()
+    graph.replay()
+    assert_same_bits("replay", results, expected)
 
 
 def entry_point(name):

@@ -1,5 +1,6 @@
 """What every call promises: its stream, no copy, no wait, capture, no state and the same bits."""
 
+import contextlib
 import re
 import subprocess
 import sys
@@ -21,6 +22,17 @@ def capture(function):
     with torch.cuda.graph(graph):
         results = function()
     return graph, results
+
+
+@contextlib.contextmanager
+def no_waits():
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 def run_in_new_process(script):
@@ -55,13 +67,8 @@ def test_inference_mode_and_no_grad_accept_anything(name):
 def test_no_wait_in_sync_debug_mode(name):
     call = CALLS[name]("cuda")
     expected = call.copy()()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
-        torch.cuda.set_sync_debug_mode("error")
-    try:
+    with no_waits():
         results = call()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert_same_bits(name, results, expected)
 
 
