@@ -100,6 +100,10 @@ class Argument {
     return value;
   }
 
+  std::optional<int64_t> optional_integer() const {
+    return is_none() ? std::nullopt : std::optional(integer());
+  }
+
   bool flag(bool when_none = false) const {
     if (object_ == Py_True || object_ == Py_False) return object_ == Py_True;
     return is_none() ? when_none : number("a bool") != 0;
@@ -112,8 +116,13 @@ class Argument {
     return {characters, size_t(size)};
   }
 
-  ScaleArgument scale() const {
-    if (is_none()) return {name_};
+  ScaleArgument scale() const { return is_none() ? ScaleArgument{name_} : required_scale(); }
+
+  std::optional<ScaleArgument> optional_scale() const {
+    return is_none() ? std::nullopt : std::optional(required_scale());
+  }
+
+  ScaleArgument required_scale() const {
     if (!PyFloat_Check(object_) && is_tensor()) return {name_, 1, tensor()};
     return {name_, number("a float or a float32 tensor")};
   }

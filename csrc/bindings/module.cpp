@@ -13,8 +13,9 @@ struct Operator {
   Py_ssize_t arity;
 };
 
-constexpr Operator kAttention{"attention", attention<false>, 27};
-constexpr Operator kPagedAttention{"paged_attention", attention<true>, 29};
+constexpr Operator kAttention{"attention", attention, 27};
+constexpr Operator kBatchAttention{"batch_attention", batch_attention, 34};
+constexpr Operator kMlaAttention{"mla_attention", mla_attention, 18};
 constexpr Operator kNorm{"norm", norm, 9};
 constexpr Operator kMergeState{"merge_state", merge_state, 4};
 constexpr Operator kMergeStateInPlace{"merge_state_in_place", merge_state_in_place, 5};
@@ -59,6 +60,14 @@ py::list library_specs(const std::vector<VariantKey>& keys, int capability) {
   return specs;
 }
 
+template <auto kVariants>
+py::list variants_for(int capability, std::string_view q, std::string_view kv, int qk_dim,
+                      int v_dim, bool rope, bool modifiers) {
+  const AttentionVariant variant =
+      attention_variant(dtype_named(q), dtype_named(kv), qk_dim, v_dim, rope, modifiers);
+  return library_specs(kVariants(variant, described_gpu(capability)), capability);
+}
+
 template <class Choice>
 Choice one_of(const char* name, py::handle value, const char* first, const char* second) {
   if (value.is_none()) return Choice(0);
@@ -80,23 +89,19 @@ void override_plan(py::handle kernel, int splits, py::handle merge, int sm_count
 }  // namespace
 
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
-  static PyMethodDef operators[] = {method<kAttention>(),
-                                    method<kPagedAttention>(),
-                                    method<kNorm>(),
-                                    method<kMergeState>(),
-                                    method<kMergeStateInPlace>(),
-                                    method<kMergeStates>(),
-                                    {}};
+  static PyMethodDef operators[] = {
+      method<kAttention>(),  method<kBatchAttention>(),    method<kMlaAttention>(), method<kNorm>(),
+      method<kMergeState>(), method<kMergeStateInPlace>(), method<kMergeStates>(),  {}};
   if (PyModule_AddFunctions(module.ptr(), operators) != 0) throw py::error_already_set();
 
   using namespace py::literals;
   module.def("override_plan", override_plan, "kernel"_a = py::none(), "splits"_a = 0,
              "merge"_a = py::none(), "sm_count"_a = 0, "shared_memory"_a = 0);
-  module.def("attention_variants", [](int capability, std::string_view q, std::string_view kv,
-                                      int qk_dim, int v_dim, bool rope, bool modifiers) {
-    const AttentionVariant variant =
-        attention_variant(dtype_named(q), dtype_named(kv), qk_dim, v_dim, rope, modifiers);
-    return library_specs(attention_variants(variant, described_gpu(capability)), capability);
+  module.def("attention_variants", variants_for<attention_variants>);
+  module.def("batch_variants", variants_for<batch_variants>);
+  module.def("mla_variants", [](int capability, std::string_view type) {
+    return library_specs(batch_variants(mla_variant(dtype_named(type)), described_gpu(capability)),
+                         capability);
   });
   module.def("norm_variants", [](int capability, std::string_view input, std::string_view weight,
                                  std::string_view out) {

@@ -3,6 +3,7 @@
 
 #include "bindings/arguments.h"
 #include "plan/attention_plan.h"
+#include "plan/batch_plan.h"
 #include "plan/merge.h"
 #include "plan/norm.h"
 
@@ -25,6 +26,13 @@ struct PlanOverride {
   int sm_count = 0, shared_memory = 0;
 };
 inline constinit thread_local PlanOverride plan_override;
+
+// The last four arguments of every attention operator.
+struct Results {
+  bool return_lse;
+  py::handle out, lse;
+  bool pdl;
+};
 
 // Each operator returns a null object for CPU tensors, which then go to the reference.
 #if FLASHINFER_LITE_WITH_CUDA
@@ -59,29 +67,29 @@ class GpuCall {
   std::optional<c10::cuda::CUDAGuard> guard_;
 };
 
-inline py::object run(const AttentionArguments& in, AttentionProblem& problem, py::handle given_out,
-                      py::handle given_lse, bool return_lse, bool pdl) {
-  const GpuCall call(in.q.device, pdl);
-  AttentionParams& params = problem.params;
-  const int64_t axes[] = {params.q_len, params.query_heads, problem.variant.v_dim()};
-  auto out = py::reinterpret_borrow<py::object>(given_out);
-  auto lse = py::reinterpret_borrow<py::object>(given_lse);
+template <class Problem>
+py::object run(const AttentionArguments& in, Problem& problem, const Results& results) {
+  const GpuCall call(in.q.device, results.pdl);
+  auto& params = problem.params;
+  const OutputShape shape(in.q, problem.variant.v_dim());
+  auto out = py::reinterpret_borrow<py::object>(results.out);
+  auto lse = py::reinterpret_borrow<py::object>(results.lse);
   TensorView allocated;
   if (!in.out) {
-    out = call.allocate({axes + in.decode, axes + 3}, params.out_type, allocated);
+    out = call.allocate(shape.of_out(), params.out_type, allocated);
     params.out = allocated.data;
   }
-  if (!in.lse && return_lse) {
-    lse = call.allocate({axes + in.decode, axes + 2}, DType::kFloat32, allocated);
+  if (!in.lse && results.return_lse) {
+    lse = call.allocate(shape.of_lse(), DType::kFloat32, allocated);
     params.lse = static_cast<float*>(allocated.data);
   }
-  const AttentionPlan plan = plan_attention(problem, call.gpu, plan_override.wishes);
+  const auto plan = plan_attention(problem, call.gpu, plan_override.wishes);
   c10::DataPtr scratch;  // Freed at once: the allocator reuses it in stream order alone.
-  if (plan.scratch_bytes > 0) {
-    scratch = c10::cuda::CUDACachingAllocator::get()->allocate(plan.scratch_bytes);
+  if (plan.scratch.bytes > 0) {
+    scratch = c10::cuda::CUDACachingAllocator::get()->allocate(plan.scratch.bytes);
   }
   run_attention(plan, params, scratch.get(), call.queue);
-  if (return_lse) return py::make_tuple(out, lse);
+  if (results.return_lse) return py::make_tuple(out, lse);
   return out;
 }
 
@@ -121,22 +129,23 @@ py::object run(const Arguments&...) {
 
 using Arguments = PyObject* const*;
 
-// The paged form ends with two more arguments, page_table and kv_start.
-template <bool kPaged>
-py::object attention(Arguments objects) {
-  constexpr int kDenseArguments = 27;
-  const Argument page_table(kPaged ? objects[kDenseArguments] : Py_None, "page_table");
-  const Argument kv_start(kPaged ? objects[kDenseArguments + 1] : Py_None, "kv_start");
+inline Results read_results(Arguments objects, AttentionArguments& in) {
+  in.out = Argument(objects[1], "out").optional_activation();
+  in.lse = Argument(objects[2], "lse").optional_activation();
+  return {Argument(objects[0], "return_lse").flag(), objects[1], objects[2],
+          Argument(objects[3], "enable_pdl").flag(true)};
+}
+
+template <class Problem>
+py::object attend(const AttentionArguments& in, Problem problem, const Results& results) {
+  if (in.q.device == kCpu) return {};
+  mark_written({results.out, results.lse});
+  return run(in, problem, results);
+}
+
+inline py::object attention(Arguments objects) {
   const auto next = [&](const char* name) { return Argument(*objects++, name); };
-  const auto optional_scale = [](Argument scale) {
-    return scale.is_none() ? std::nullopt : std::optional(scale.scale());
-  };
-  bool return_lse;
-  const auto out_after_return_lse = [&] {
-    return_lse = next("return_lse").flag();
-    return next("out");
-  };
-  const AttentionArguments in{
+  AttentionArguments in{
       .decode = next("decode").flag(),
       .q = next("q").activation(),
       .k = next("k").activation(),
@@ -146,7 +155,7 @@ py::object attention(Arguments objects) {
       .causal = next("causal").flag(),
       .window_left = next("window_left").integer(),
       .logits_soft_cap = next("logits_soft_cap").number_or(0),
-      .sm_scale = optional_scale(next("sm_scale")),
+      .sm_scale = next("sm_scale").optional_scale(),
       .q_scale = next("q_scale").scale(),
       .k_scale = next("k_scale").scale(),
       .v_scale = next("v_scale").scale(),
@@ -160,19 +169,67 @@ py::object attention(Arguments objects) {
       .kv_len = next("kv_len").optional_tensor(),
       .sinks = next("sinks").optional_tensor(),
       .o_dtype = next("o_dtype").output_dtype(),
-      .out = out_after_return_lse().optional_activation(),
-      .lse = next("lse").optional_activation(),
-      .page_table = page_table.optional_tensor(),
-      .kv_start = kv_start.optional_tensor(),
   };
-  const py::handle out = objects[-2], lse = objects[-1];
-  const bool pdl = next("enable_pdl").flag(true);
-  AttentionProblem problem = check_attention(in);
-  if (kPaged && in.q.device == kCpu)
-    fail("q is on cpu; expected a Hopper GPU for paged or ragged k and v");
-  if (in.q.device == kCpu) return {};
-  mark_written({out, lse});
-  return run(in, problem, out, lse, return_lse, pdl);
+  const Results results = read_results(objects, in);
+  return attend(in, check_attention(in), results);
+}
+
+inline py::object batch_attention(Arguments objects) {
+  const auto next = [&](const char* name) { return Argument(*objects++, name); };
+  BatchArguments in;
+  in.q = next("q").activation();
+  in.k = next("k").activation();
+  in.v = next("v").optional_activation();
+  in.q_indptr = next("q_indptr").optional_tensor();
+  in.max_q_len = next("max_q_len").optional_integer();
+  in.block_tables = next("block_tables").optional_tensor();
+  in.kv_indptr = next("kv_indptr").optional_tensor();
+  in.page_indices = next("page_indices").optional_tensor();
+  in.last_page_len = next("last_page_len").optional_tensor();
+  in.kv_lens = next("kv_lens").optional_tensor();
+  in.kv_starts = next("kv_starts").optional_tensor();
+  in.kv_ends = next("kv_ends").optional_tensor();
+  in.kv_layout = next("kv_layout").text();
+  in.pos_encoding_mode = next("pos_encoding_mode").text();
+  in.causal = next("causal").flag();
+  in.window_left = next("window_left").integer();
+  in.logits_soft_cap = next("logits_soft_cap").number_or(0);
+  in.sm_scale = next("sm_scale").optional_scale();
+  in.scale_q = next("q_scale").scale();  // These three may come per head.
+  in.scale_k = next("k_scale").scale();
+  in.scale_v = next("v_scale").scale();
+  in.v_scale = next("o_scale").scale();
+  in.rope_scale = next("rope_scale").number_or(1);
+  in.rope_theta = next("rope_theta").number_or(1e4);
+  in.custom_mask = next("custom_mask").optional_tensor();
+  in.packed_custom_mask = next("packed_custom_mask").optional_tensor();
+  in.mask_indptr = next("mask_indptr").optional_tensor();
+  in.tree_mask = next("tree_mask").optional_tensor();
+  in.sinks = next("sinks").optional_tensor();
+  in.o_dtype = next("o_dtype").output_dtype();
+  const Results results = read_results(objects, in);
+  return attend(in, check_batch(in), results);
+}
+
+inline py::object mla_attention(Arguments objects) {
+  const auto next = [&](const char* name) { return Argument(*objects++, name); };
+  BatchArguments in;
+  in.q = next("q_nope").activation();
+  in.q_tail = next("q_pe").activation();
+  in.k = next("ckv").activation();
+  in.k_tail = next("kpe").activation();
+  in.q_indptr = next("q_indptr").optional_tensor();
+  in.max_q_len = next("max_q_len").optional_integer();
+  in.block_tables = next("block_tables").optional_tensor();
+  in.kv_indptr = next("kv_indptr").optional_tensor();
+  in.page_indices = next("page_indices").optional_tensor();
+  in.kv_lens = next("kv_lens").tensor();
+  in.causal = next("causal").flag();
+  in.sm_scale = next("sm_scale").required_scale();
+  in.v_scale = next("v_scale").scale();
+  in.sinks = next("sinks").optional_tensor();
+  const Results results = read_results(objects, in);
+  return attend(in, check_batch(in), results);
 }
 
 inline py::object norm(Arguments objects) {
@@ -191,8 +248,7 @@ inline py::object norm(Arguments objects) {
   in.eps = Argument(objects[6], "eps").number();
   const Argument scale(objects[5], "scale"), out(objects[7], "out");
   if (in.quantises) {
-    if (scale.is_none()) scale.fail_expecting("a float or a float32 tensor");
-    in.scale = scale.scale();
+    in.scale = scale.required_scale();
     in.out = out.activation();
   } else {
     in.out = flags & kFusedAdd ? in.input : out.optional_activation();

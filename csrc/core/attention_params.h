@@ -19,28 +19,30 @@ struct HeadRows {
   }
 };
 
+// No valid index is negative, and one that is reads as 2^31 or more. The halves stay apart, and
+// have no sign to extend, so that nothing waits for their load until the value is used.
+struct Index {
+  uint32_t low = 0, high = 0;
+
+  FIL_HOST_DEVICE operator uint64_t() const { return uint64_t{high} << 32 | low; }
+};
+
 // int32 or int64 on the device. Volatile, since it may be read both before and after the wait for
 // the previous kernel.
 struct Indices {
-  const void* data = nullptr;
+  const char* data = nullptr;
+  int stride = 0;  // In bytes.
   bool is_int64 = false;
 
   explicit FIL_HOST_DEVICE operator bool() const { return data != nullptr; }
-  FIL_HOST_DEVICE int64_t operator[](int index) const {
-    return is_int64 ? static_cast<const volatile int64_t*>(data)[index]
-                    : static_cast<const volatile int32_t*>(data)[index];
+
+  FIL_HOST_DEVICE Index at_or(int index, uint32_t when_absent) const {
+    const auto* words = reinterpret_cast<const volatile uint32_t*>(data + int64_t{index} * stride);
+    Index value{when_absent};
+    if (data) value.low = words[0];
+    if (is_int64) value.high = words[1];
+    return value;
   }
-};
-
-// Where a request's keys lie within K and V. Dense K and V are one page that starts with key 0.
-struct KvPages {
-  Indices table;  // Paged: the request's pages, in order.
-  Indices start;  // Ragged: the slot of its first key in the one page.
-  FastDivisor size;
-  int count = 1;
-  int64_t k_stride = 0, v_stride = 0;  // In bytes.
-
-  FIL_HOST_DEVICE bool is_dense() const { return !table && !start; }
 };
 
 // Strides are in bits, which makes a bool mask and a packed one the same thing.
@@ -64,16 +66,21 @@ enum class SplitMerge : uint8_t {
   kKernel,   // They meet in scratch memory, and a second kernel merges them.
 };
 
-// How the call is cut into work items. A row is a (token, query head) pair of one KV head, with
+// How a request is cut into work items. A row is a (token, query head) pair of one KV head, with
 // the heads of a token adjacent; an item is a tile of rows against one split of its keys.
-struct Schedule {
+struct ItemGrid {
   FastDivisor splits;
   FastDivisor section_heads;  // KV heads that run together, few enough to stay in L2.
   FastDivisor row_tiles;
   int last_section = 0;
+};
+
+struct Schedule {
+  ItemGrid grid;  // In a batch, each request has its own.
   int tile_rows = 0;
   int items = 0;
-  int box_keys = 0;  // That the copy engine moves at once: a power of two unless K and V are dense.
+  int box_keys =
+      0;  // That the copy engine moves at once: 0 if a batch's pages are too short for it.
   int prefetch_keys = 0;  // Of each item, fetched into L2 while the previous kernel still runs.
   SplitMerge merge = SplitMerge::kNone;
   uint8_t merge_lanes_log2 = 0;  // Lanes that share the splits of one output vector.
@@ -84,8 +91,8 @@ struct AttentionParams {
   HeadRows q, k, v;
   void* out = nullptr;  // [token][query head][v_dim]
   float* lse = nullptr;
-  float* partial_values = nullptr;  // [token][query head][split][v_dim]
-  float* partial_stats = nullptr;   // [token][query head][split][max, sum]
+  float* partial_values = nullptr;  // [state][v_dim], with the states of a row adjacent.
+  float* partial_stats = nullptr;   // [state][max, sum]
 
   int query_heads = 0, kv_heads = 0;
   FastDivisor group;  // Query heads per KV head.
@@ -105,7 +112,6 @@ struct AttentionParams {
   RopeTurns rope;
   ScaleProduct<2> value_scale;
   ScaleProduct<5> logit_scale;
-  KvPages pages;
 
   FIL_HOST_DEVICE bool has_device_scales() const {
     return sinks || logit_scale.device_count || value_scale.device_count;

@@ -1,6 +1,7 @@
 // Element types and integer helpers for host and device code.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 
 #ifdef __CUDACC__
@@ -70,6 +71,14 @@ FIL_HOST_DEVICE constexpr T ceil_div(T value, T divisor) {
 template <class T>
 FIL_HOST_DEVICE constexpr T round_up(T value, T multiple) {
   return ceil_div(value, multiple) * multiple;
+}
+
+FIL_HOST_DEVICE int bit_width(uint32_t value) {
+#ifdef __CUDA_ARCH__
+  return 32 - __clz(value);
+#else
+  return std::bit_width(value);
+#endif
 }
 
 }  // namespace flashinfer_lite

@@ -18,10 +18,17 @@ FIL_HOST_DEVICE constexpr DType converted_type(AttentionVariant variant) {
 // A thread takes this many adjacent elements from each half of a row.
 FIL_HOST_DEVICE constexpr int convert_width(int dim) { return dim % 16 == 0 ? 8 : 4; }
 
+// Tokens that come in runs, as those of a padded batch do. The default is a single run.
+struct TokenRuns {
+  FastDivisor length{kMaxExtent};
+  int64_t gap = 0;  // Bytes that the start of each run lies beyond the end of the one before.
+};
+
 struct ConvertParams {
   AttentionParams source;
   HeadRows q, k, v;   // Where each goes.
   int block_ends[3];  // Blocks take Q, then K, then V. One that stays as it is has none.
+  TokenRuns runs[3];  // Of the sources.
 };
 
 }  // namespace flashinfer_lite

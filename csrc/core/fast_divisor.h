@@ -1,8 +1,6 @@
 // Division by a launch-time constant as a multiply and a shift.
 #pragma once
 
-#include <bit>
-
 #include "core/common.h"
 
 namespace flashinfer_lite {
@@ -15,9 +13,9 @@ class FastDivisor {
   };
 
   FastDivisor() = default;
-  explicit FastDivisor(int divisor)
+  FIL_HOST_DEVICE explicit FastDivisor(int divisor)
       : divisor_(divisor),
-        shift_(31 + std::bit_width(uint32_t(divisor - 1))),
+        shift_(31 + bit_width(divisor - 1)),
         multiplier_(uint32_t(ceil_div<uint64_t>(uint64_t{1} << shift_, divisor))) {}
 
   FIL_HOST_DEVICE int value() const { return divisor_; }

@@ -1,8 +1,8 @@
 // The shape, shared memory and schedule of a Hopper attention block.
 #pragma once
 
+#include "core/shares.h"
 #include "core/variant.h"
-#include "core/work.h"
 
 namespace flashinfer_lite {
 
@@ -10,7 +10,8 @@ inline constexpr int kWarpgroupSize = 4 * kWarpSize;
 inline constexpr int kHopperConsumers = 2;  // Warpgroups. One more loads.
 inline constexpr int kConsumerRows = 64;
 inline constexpr int kHopperRows = kConsumerRows * kHopperConsumers;
-inline constexpr int kMailboxBytes = 16 * kConsumerRows + 80;
+inline constexpr int kMailboxBytes = 20 * kConsumerRows + 96;
+inline constexpr int kTicketBytes = 232;
 inline constexpr int kHopperThreads = (kHopperConsumers + 1) * kWarpgroupSize;
 inline constexpr int kHopperSharedMemory = 227 * 1024;
 inline constexpr int kHopperStages =
@@ -26,7 +27,7 @@ struct HopperTiling {
   FIL_HOST_DEVICE constexpr int key_tile_bytes() const { return tile_keys * qk_bytes; }
   FIL_HOST_DEVICE constexpr int value_tile_bytes() const { return tile_keys * value_bytes; }
 
-  // Shared memory, in order: queries, K's ring, V's ring, mailboxes, the rings' barriers.
+  // Shared memory, in order: queries, K's ring, V's ring, mailboxes, the rings' barriers, tickets.
   FIL_HOST_DEVICE constexpr int keys_offset() const {
     return query_buffers * kHopperRows * qk_bytes;
   }
@@ -39,9 +40,10 @@ struct HopperTiling {
   FIL_HOST_DEVICE constexpr int barriers_offset() const {
     return mailboxes_offset() + kHopperConsumers * kMailboxBytes;
   }
-  FIL_HOST_DEVICE constexpr int shared_bytes() const {
+  FIL_HOST_DEVICE constexpr int tickets_offset() const {
     return barriers_offset() + 4 * kHopperStages * 8;
   }
+  FIL_HOST_DEVICE constexpr int shared_bytes() const { return tickets_offset() + kTicketBytes; }
 };
 
 FIL_HOST_DEVICE constexpr HopperTiling hopper_tiling(AttentionVariant variant) {
@@ -65,10 +67,16 @@ struct alignas(64) TensorMap {
   uint64_t opaque[16];
 };
 
+// An MLA block takes one warpgroup's rows. A tile of keys is also its tile of values.
+inline constexpr int kMlaTileKeys = 64;
+inline constexpr int kMlaThreads = 4 * kWarpgroupSize;
+
+template <class Params>
 struct HopperParams {
-  TensorMap k, v;   // [page][head][slot][column]; a box is one panel of schedule.box_keys keys.
-  TensorMap v_row;  // With boxes of one key, for where a request ends. Unused if V is dense.
-  AttentionParams attention;
+  // [page][head][slot][column]; a box is one panel of schedule.box_keys keys. For MLA, v describes
+  // the keys' tail.
+  TensorMap k, v;
+  Params attention;
 };
 
 // The item that a persistent worker takes in a round, or one past the last. Rounds run back and
@@ -84,14 +92,18 @@ struct KeyTiles {
 
 // The copy engine reads zeros outside the tensor, but cannot stop at a length that is on the
 // device. There the tiles move down to end at the length, so that V past it is never read.
-FIL_HOST_DEVICE KeyTiles key_tiles(const AttentionParams& params, Request request, KeyRange keys,
-                                   int tile_keys) {
-  // Pages stop at the length box by box, and no box may straddle two of them.
-  if (!params.pages.is_dense()) keys.begin &= -params.schedule.box_keys;
+FIL_HOST_DEVICE KeyTiles key_tiles(const AttentionParams& params, const Work& work, int tile_keys) {
+  const KeyRange keys = work.keys.any;
   const int count = max_of(ceil_div(keys.size(), tile_keys), 1);
-  const int last_start =
-      params.kv_len && params.pages.is_dense() ? request.kv_len - count * tile_keys : keys.begin;
+  const int last_start = params.kv_len ? work.request.kv_len - count * tile_keys : keys.begin;
   return {min_of(keys.begin, last_start), count};
+}
+
+// In a batch no box may straddle two pages, and a tile that passes the length goes without boxes.
+FIL_HOST_DEVICE KeyTiles key_tiles(const BatchParams& params, const Work& work, int tile_keys) {
+  KeyRange keys = work.keys.any;
+  if (params.batch.pages.table) keys.begin &= -max_of(params.schedule.box_keys, 1);
+  return {keys.begin, max_of(ceil_div(keys.size(), tile_keys), 1)};
 }
 
 }  // namespace flashinfer_lite

@@ -1,4 +1,4 @@
-// What is fixed when a kernel library is compiled. The eight bytes of a variant are its key.
+// What is fixed when a kernel library is compiled. A variant packs into eight bytes, its key.
 #pragma once
 
 #include <bit>
@@ -13,10 +13,15 @@ enum class Family : uint8_t {  // Attention comes first.
   kWarpRows64,
   kWarpRows128,
   kHopper,
+  kHopperMla,
+  kBatchSteps,
   kConvert,
   kNorm,
   kMergeStates,
 };
+
+// MLA's queries and keys are a latent part, which is also the value, and a tail in another tensor.
+inline constexpr int kMlaLatentDim = 512, kMlaTailDim = 64;
 
 struct AttentionVariant {
   Family family;
@@ -25,9 +30,11 @@ struct AttentionVariant {
   bool rope;
   bool modifiers;  // A soft cap, ALiBi or a custom mask, told apart at run time.
   bool compact;    // Tiled for 99 KiB of shared memory.
+  bool batched;    // Takes BatchParams.
 
   FIL_HOST_DEVICE constexpr int qk_dim() const { return 8 * qk_octets; }
   FIL_HOST_DEVICE constexpr int v_dim() const { return 8 * v_octets; }
+  FIL_HOST_DEVICE constexpr int tail_dim() const { return max_of(qk_dim() - kMlaLatentDim, 0); }
 };
 
 enum class NormForm : uint8_t { kRms, kFusedAdd, kLayer };
@@ -57,9 +64,25 @@ constexpr Variant variant_of(VariantKey key) {
   return std::bit_cast<Variant>(key);
 }
 
+template <>
+constexpr VariantKey key_of(AttentionVariant v) {
+  const VariantKey flags = v.rope | v.modifiers << 1 | v.compact << 2 | v.batched << 3;
+  return VariantKey(v.family) | VariantKey(v.q) << 8 | VariantKey(v.kv) << 16 |
+         VariantKey(v.qk_octets) << 24 | VariantKey(v.v_octets) << 32 | flags << 40;
+}
+
+template <>
+constexpr AttentionVariant variant_of(VariantKey key) {
+  const auto byte = [&](int index) { return uint8_t(key >> 8 * index); };
+  const auto flag = [&](int index) { return bool(byte(5) >> index & 1); };
+  return {Family(byte(0)), DType(byte(1)), DType(byte(2)), byte(3), byte(4),
+          flag(0),         flag(1),        flag(2),        flag(3)};
+}
+
 // The kernels of a library, in the order of its export. All that a longer cache can ask of a
 // decode, or more rows of a norm, is in one library, so neither stops a running server to compile.
 enum AttentionKernel { kAttend, kMergeSplits };
+enum BatchStep { kListWork, kFinishBatch };
 enum NormKernel { kRowInRegisters, kRowInCluster, kVectorLoop, kScalarLoop };
 enum MergeKernel { kMergeVectors, kMergeScalars };
 

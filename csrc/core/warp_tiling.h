@@ -1,6 +1,7 @@
 // The shape and shared memory of a warp-MMA attention block, for the planner and the kernel alike.
 #pragma once
 
+#include "core/shares.h"
 #include "core/softmax_state.h"
 #include "core/variant.h"
 
@@ -26,10 +27,16 @@ struct WarpTiling {
   int qk_columns;     // The head dim, padded.
   int value_columns;  // Per block: wider values are shared out over gridDim.y.
   int kv_bytes;       // Per element.
-  bool rope, rescales_queries;
+  bool rope, modifiers, rescales_queries, batched;
 
   FIL_HOST_DEVICE constexpr int threads() const { return teams * team_warps * kWarpSize; }
   FIL_HOST_DEVICE constexpr int rows() const { return team_warps * row_groups * kGroupSize; }
+
+  // Two, where that leaves enough registers for a lane's output and rotations.
+  FIL_HOST_DEVICE constexpr int blocks_per_sm() const {
+    const int lane_state = row_groups * value_columns / 4 + (rope ? qk_columns / 8 : 0);
+    return threads() <= 128 || (lane_state <= 64 && !modifiers) ? 2 : 1;
+  }
 
   FIL_HOST_DEVICE constexpr int slot_bytes() const {
     return tile_keys * swizzled_pitch(max_of(qk_columns, value_columns) * kv_bytes);
@@ -43,7 +50,8 @@ struct WarpTiling {
     return round_up(rows() * value_columns / kMergeWidth, kInboxRun * kLargestCluster);
   }
 
-  // Shared memory, in order: rings, queries, RoPE table, query scales, cluster inbox.
+  // Shared memory, in order: rings, queries, RoPE table, query scales, and a cluster's inbox or a
+  // batch's schedule.
   FIL_HOST_DEVICE constexpr int queries_offset() const { return teams * team_bytes(); }
   FIL_HOST_DEVICE constexpr int rope_offset() const {
     return queries_offset() + rows() * swizzled_pitch(2 * qk_columns);
@@ -55,7 +63,7 @@ struct WarpTiling {
     return query_scales_offset() + (rope || rescales_queries ? 4 * rows() : 0);
   }
   FIL_HOST_DEVICE constexpr int shared_bytes(bool cluster) const {
-    return inbox_offset() +
+    return inbox_offset() + (batched ? sizeof(ShareWindow) : 0) +
            (cluster ? inbox_states() * int(sizeof(SoftmaxState<kMergeWidth>)) + 8 : 0);
   }
 };
@@ -71,8 +79,10 @@ FIL_HOST_DEVICE constexpr WarpTiling warp_tiling(AttentionVariant variant) {
       .value_columns = min_of(round_up(variant.v_dim(), 32), 256),
       .kv_bytes = bytes_of(variant.kv),
       .rope = variant.rope,
+      .modifiers = variant.modifiers,
       // fp8 widens cheaply to fp16 alone, so bf16 queries move to fp16, each row scaled to fit.
       .rescales_queries = is_fp8(variant.kv) && variant.q == DType::kBFloat16,
+      .batched = variant.batched,
   };
   if (variant.family == Family::kWarpRows8 || variant.family == Family::kWarpRows16) {
     // Rings of 96 KiB keep enough bytes in flight and leave half an H100's SM to the next kernel.

@@ -29,6 +29,11 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
   }
 
+  // Holds the phase open until this thread's cp.async copies so far have landed.
+  FIL_DEVICE void wait_for_own_copies_too() const {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+  }
+
   FIL_DEVICE void arrive_in_block(unsigned rank) const {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(address, rank))
                  : "memory");
@@ -56,6 +61,16 @@ struct NamedBarrier {
 
   FIL_DEVICE void sync() const {
     asm volatile("barrier.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
+  }
+  FIL_DEVICE bool any(bool condition) const {
+    uint32_t result = condition;
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %0, 0; barrier.red.or.pred p, %1, %2, p;\n"
+        "selp.u32 %0, 1, 0, p; }"
+        : "+r"(result)
+        : "r"(number), "r"(threads)
+        : "memory");
+    return result;
   }
   FIL_DEVICE void arrive() const {
     asm volatile("barrier.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");

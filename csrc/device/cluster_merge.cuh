@@ -10,6 +10,10 @@ namespace flashinfer_lite {
 
 FIL_DEVICE unsigned floor_log2(unsigned value) { return 31 - __clz(value); }
 
+FIL_DEVICE bool is_in_cluster(const AttentionParams& params) {
+  return kHopperOrLater && params.schedule.merge == SplitMerge::kCluster;
+}
+
 // Runs of kInboxRun output vectors go to the blocks in turn. A vector's states arrive in adjacent
 // slots of its owner's inbox, one from each block, and a thread reads each slot.
 template <int kSlots>

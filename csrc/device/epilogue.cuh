@@ -8,18 +8,13 @@ namespace flashinfer_lite {
 
 using MergeState = SoftmaxState<kMergeWidth>;
 
-FIL_DEVICE int output_row(const AttentionParams& params, QueryRow row) {
-  return row.token * params.query_heads + row.head;
-}
-
 // The destination of one query row's state over one split.
 template <int kValueDim>
 class RowWriter {
  public:
-  FIL_DEVICE RowWriter(const AttentionParams& params, int row, int split, bool is_partial)
-      : params_(params),
-        is_partial_(is_partial),
-        index_(is_partial ? int64_t{row} * params.schedule.splits.value() + split : row) {}
+  // `index` is as destination() gives it.
+  FIL_DEVICE RowWriter(const AttentionParams& params, int index, bool is_partial)
+      : params_(params), is_partial_(is_partial), index_(index) {}
 
   // Returns what to multiply the values by. One thread of the row passes `is_leader`.
   FIL_DEVICE float write_stats(float max, float sum, bool is_leader) const {
@@ -57,7 +52,7 @@ class RowWriter {
       for (int c = 0; c < min_of(kGroups, kValueDim / 8); c += 2) {
         const Vector<float, 2> left{values[c][0] * factor, values[c][1] * factor};
         const Vector<float, 2> right{values[c + 1][0] * factor, values[c + 1][1] * factor};
-        const bool has_right = c + 1 < kValueDim / 8;
+        [[maybe_unused]] const bool has_right = c + 1 < kValueDim / 8;
         if constexpr (kFp8Order) {
           if (is_row) store<kType, 4>(row + 8 * c, {left[0], right[0], left[1], right[1]});
         } else if constexpr (kTrades) {
@@ -135,30 +130,54 @@ FIL_DEVICE MergeState state_from(float2 stats, float4 values) {
   return {stats.x, stats.y, {values.x, values.y, values.z, values.w}};
 }
 
+// Four columns of one row's states in scratch memory. The addresses can be worked out early.
+template <int kValueDim>
+class PartialStates {
+ public:
+  FIL_DEVICE PartialStates(const AttentionParams& params, int64_t first, int column)
+      : stats_(pinned(reinterpret_cast<const float2*>(params.partial_stats) + first)),
+        values_(pinned(params.partial_values + first * kValueDim + column)) {}
+
+  // Aligned groups of `lanes` lanes each merge a vector. The whole warp calls it.
+  FIL_DEVICE MergeState merge(int count, int lanes) const {
+    const auto load = [&](unsigned split) {
+      return state_from(
+          __ldcg(stats_ + split),
+          __ldcg(reinterpret_cast<const float4*>(values_ + uint64_t{split} * kValueDim)));
+    };
+    return merge_lanes(merge_parts<kMergeBatch>(threadIdx.x & lanes - 1, lanes, count, load),
+                       lanes);
+  }
+
+ private:
+  const float2* stats_;
+  const float* values_;
+};
+
 // The second kernel of a call whose splits meet in scratch memory.
 template <int kValueDim>
 __global__ void __launch_bounds__(kMergeThreads)
     merge_splits(const __grid_constant__ AttentionParams params) {
   // The first kernel has waited for all earlier ones, so the next may start at once.
   let_next_kernel_start();
-  const int lanes_log2 = params.schedule.merge_lanes_log2, splits = params.schedule.splits.value();
-  const int lanes = 1 << lanes_log2, lane = threadIdx.x & lanes - 1;
+  const int lanes_log2 = params.schedule.merge_lanes_log2, lanes = 1 << lanes_log2;
+  const int splits = params.schedule.grid.splits.value();
   const uint64_t vector = uint64_t{blockIdx.x} * kMergeThreads + threadIdx.x >> lanes_log2;
   const int row = vector / (kValueDim / kMergeWidth);
   const int column = pinned(vector % (kValueDim / kMergeWidth) * kMergeWidth);
   const int parts = pinned(row < params.q_len * params.query_heads ? splits : 0);
-  const int64_t first = int64_t{row} * splits;
-  const auto* stats = pinned(reinterpret_cast<const float2*>(params.partial_stats) + first);
-  const float* values = pinned(params.partial_values + first * kValueDim + column);
-  const RowWriter<kValueDim> writer(params, pinned(row), 0, false);
+  const PartialStates<kValueDim> states(params, int64_t{row} * splits, column);
+  const RowWriter<kValueDim> writer(params, pinned(row), false);
   wait_for_previous_kernel();
-  const MergeState share = merge_parts<kMergeBatch>(lane, lanes, parts, [&](unsigned split) {
-    return state_from(
-        __ldcg(stats + split),
-        __ldcg(reinterpret_cast<const float4*>(values + uint64_t{split} * kValueDim)));
-  });
-  const MergeState state = merge_lanes(share, lanes);
-  if (parts > 0 && lane == 0) writer.write(column, state);
+  const MergeState state = states.merge(parts, lanes);
+  if (parts > 0 && (threadIdx.x & lanes - 1) == 0) writer.write(column, state);
+}
+
+// A batch's splits are merged by a kernel of kernels/batch_steps.cu instead.
+template <bool kBatched, int kValueDim>
+constexpr auto merge_kernel() -> void (*)(AttentionParams) {
+  if constexpr (!kBatched) return merge_splits<kValueDim>;
+  return nullptr;
 }
 
 }  // namespace flashinfer_lite

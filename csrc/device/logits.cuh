@@ -3,32 +3,35 @@
 
 #include <cassert>
 
-#include "core/work.h"
+#include "core/batch.h"
 #include "device/softmax.cuh"
 
 namespace flashinfer_lite {
 
 // Before the wait for the previous kernel, the length may be stale, and serves only as a hint.
-FIL_DEVICE int64_t load_kv_len(const AttentionParams& params) {
-  return params.kv_len ? params.kv_len[0] : params.kv_capacity;
+FIL_DEVICE uint64_t load_kv_len(const AttentionParams& params) {
+  return params.kv_len.at_or(0, params.kv_capacity);
 }
 
-FIL_DEVICE bool is_valid_length(const AttentionParams& params, int64_t kv_len) {
-  return kv_len >= 0 && kv_len <= params.kv_capacity;
+FIL_DEVICE bool is_valid_length(const AttentionParams& params, uint64_t kv_len) {
+  return kv_len <= uint32_t(params.kv_capacity);
 }
 
 FIL_DEVICE Request guess_request(const AttentionParams& params) {
-  return {params.q_len,
-          int(uniform(clamp_to<int64_t>(load_kv_len(params), 0, params.kv_capacity)))};
+  return {params.q_len, int(uniform(min_of<uint64_t>(load_kv_len(params), params.kv_capacity)))};
 }
 
 FIL_DEVICE Request load_request(const AttentionParams& params) {
-  const int64_t kv_len = load_kv_len(params);
+  const uint64_t kv_len = load_kv_len(params);
   if (!is_valid_length(params, kv_len)) {
     assert(false && "kv_len lies outside k and v");
     __trap();  // Tells the compiler that no register has to survive the call.
   }
   return {params.q_len, int(uniform(kv_len))};
+}
+
+FIL_DEVICE KeyRange uniform(KeyRange keys) {
+  return {int(uniform(keys.begin)), int(uniform(keys.end))};
 }
 
 // From a score to its base-2 logit.
@@ -79,10 +82,13 @@ class LogitRules {
 
   // Before apply(), and best while the scores are under way. The rows of a token share its mask, so
   // the warp reads each of its tokens once, a key to a lane.
-  FIL_DEVICE void load_mask(const AttentionParams& params, int first_key) {
+  template <class Params>
+  FIL_DEVICE void load_mask(const Params& params, int first_key) {
     if (!kModifiers || !params.mask.data) return;
     constexpr int kBatch = 4;  // Tokens whose loads share one trip to memory.
-    const CustomMask& mask = params.mask;
+    const RequestMask mask = mask_of(params, request);
+    is_masked_ = first_key + kKeys > mask.keys.begin && mask.keys.size() > 0;
+    if (!is_masked_) return;
     const int last = __shfl_sync(kAllLanes, token_[kRowGroups - 1], kWarpSize - 1);
 #pragma unroll 1
     for (int first = uniform(token_[0]); first <= last; first += kBatch) {
@@ -90,11 +96,13 @@ class LogitRules {
       FIL_UNROLL
       for (int n = 0; n < kBatch * kMaskWords; ++n) {
         const int token = min_of(first + n / kMaskWords, last);
-        // Keys outside the mask are outside every row's range as well.
-        const int key = clamp_to<int>(first_key + n % kMaskWords * kWarpSize + lane_id(), 0,
-                                      params.kv_capacity - 1);
-        const int64_t bit = token * mask.token_stride + key * mask.key_stride;
-        is_kept[n / kMaskWords][n % kMaskWords] = mask.data[bit >> 3] >> (bit & 7) & 1;
+        const int key = first_key + n % kMaskWords * kWarpSize + lane_id();
+        // Keys past the mask are outside every row's range as well.
+        const int64_t bit =
+            mask.origin + token * mask.token_stride +
+            clamp_to(key, mask.keys.begin, mask.keys.end - 1) * params.mask.key_stride;
+        is_kept[n / kMaskWords][n % kMaskWords] =
+            (params.mask.data[bit >> 3] >> (bit & 7) & 1) | (key < mask.keys.begin);
       }
       FIL_UNROLL
       for (int n = 0; n < kBatch * kMaskWords; ++n) {
@@ -132,7 +140,7 @@ class LogitRules {
         logit += slope_[r] * (float(own_key - request.position(token_[r])) + (8 * c + i));
       });
     }
-    if (params.mask.data) {
+    if (is_masked_) {
       logits.for_each([&](float& logit, int r, int c, int i) {
         if (!(kept_[r][c / 4] >> fragment_column() & 1 << c % 4 * 8 + i)) logit = -kInfinity;
       });
@@ -159,6 +167,7 @@ class LogitRules {
   int token_[kRowGroups];
   float slope_[kRowGroups];
   uint32_t kept_[kRowGroups][kMaskWords] = {};
+  bool is_masked_ = false;
 };
 
 }  // namespace flashinfer_lite

@@ -32,7 +32,14 @@ FIL_DEVICE T pinned(T value) {
 // Likewise for a value that all lanes share, which then tells the compiler that they do.
 FIL_DEVICE uint32_t uniform(uint32_t value) { return __shfl_sync(kAllLanes, value, 0); }
 
-// The opposite: what is derived from the result is computed here, not hoisted into registers.
+// `lane` counts within this lane's aligned group of `lanes`.
+FIL_DEVICE const char* from_lane(const char* pointer, int lane, int lanes = kWarpSize) {
+  return reinterpret_cast<const char*>(
+      __shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(pointer), lane, lanes));
+}
+
+// The opposite of pinned(): what is derived from the result is computed here, not hoisted into
+// registers.
 template <class T>
 FIL_DEVICE T unhoisted(T value) {
   asm volatile("" : "+r"(value));

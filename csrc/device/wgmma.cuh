@@ -1,6 +1,7 @@
 // Hopper's asynchronous warpgroup MMA: 64 rows, 16 to a warp, by 32 bytes of the inner dimension.
 #pragma once
 
+#include "core/hopper_tiling.h"
 #include "device/fragment.cuh"
 
 namespace flashinfer_lite {
@@ -18,6 +19,21 @@ struct SharedOperand {
     return low + (offset >> 4) | kEightRows << 32 | kSwizzle128 << 62;
   }
 };
+
+// Warpgroups trade registers: some keep fewer than they started with, so that others can claim
+// more.
+template <int kRegisters>
+FIL_DEVICE void keep_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+FIL_DEVICE void claim_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// Between cp.async's writes of shared memory and the MMAs that read them.
+FIL_DEVICE void show_to_wgmma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Orders earlier writes of registers before the MMAs that follow.
 FIL_DEVICE void begin_wgmma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -99,5 +115,59 @@ FIL_DEVICE void wgmma(Fragment<2, kGroups>& d, int first, const A& a, uint64_t b
   FIL_WIDTH(80)
   FIL_WIDTH(128)
 }
+
+// One MMA is 64, 80 or 128 columns wide. issue(first column, its width as a type)
+template <int kColumns, class Issue>
+FIL_DEVICE void for_each_mma(Issue issue) {
+  constexpr int kFirst = kColumns == 160 ? 80 : min_of(kColumns, 128);
+  issue(0, std::integral_constant<int, kFirst>{});
+  if constexpr (kColumns > kFirst) issue(kFirst, std::integral_constant<int, kColumns - kFirst>{});
+}
+
+// Q K^T, over the first kBytes of the rows of two tiles whose panels have kQueryRows and kKeys
+// rows.
+template <DType kType, int kQueryRows, int kKeys, int kBytes>
+FIL_DEVICE void start_row_products(Fragment<2, kKeys / 8>& scores, uint32_t query_tile,
+                                   uint32_t key_tile) {
+  const SharedOperand keys(key_tile), queries(query_tile);
+  const auto offset = [](int step, int rows) {
+    return step / 4 * rows * kPanelBytes + step % 4 * 32;
+  };
+  const auto issue = [&](int step, auto accumulate) {
+    for_each_mma<kKeys>([&](int key, auto width) {
+      const uint64_t b = keys.descriptor(offset(step, kKeys) + key * kPanelBytes);
+      wgmma<kType, width.value, false, accumulate.value>(
+          scores, key / 8, queries.descriptor(offset(step, kQueryRows)), b);
+    });
+  };
+  begin_wgmma();
+  issue(0, std::false_type{});
+  FIL_UNROLL
+  for (int step = 1; step < ceil_div(kBytes, 32); ++step) issue(step, std::true_type{});
+  commit_wgmma();
+}
+
+// A tile of kKeys values, for P V.
+template <int kKeys>
+class ValueOperand {
+  static constexpr int kPanelStride = kKeys * kPanelBytes;
+
+ public:
+  FIL_DEVICE explicit ValueOperand(uint32_t tile) : operand_(tile, kPanelStride) {}
+
+  // A step is 16 keys.
+  template <DType kType, int kGroups>
+  FIL_DEVICE void add_to(Fragment<2, kGroups>& output, const Vector<uint32_t, 4>& weights,
+                         int step) const {
+    for_each_mma<8 * kGroups>([&](int column, auto width) {
+      wgmma<kType, width.value, true, true>(
+          output, column / 8, weights,
+          operand_.descriptor(step * 16 * kPanelBytes + column / 64 * kPanelStride));
+    });
+  }
+
+ private:
+  SharedOperand operand_;
+};
 
 }  // namespace flashinfer_lite

@@ -27,6 +27,7 @@ FIL_DEVICE Vector<float2, kWidth / 2> widen(const Vector<Element<kFrom>, kWidth>
 
 struct Rows {
   const HeadRows &from, &to;
+  const TokenRuns& runs;
   int heads;
   KeyRange tokens;
   int first_position;
@@ -43,11 +44,12 @@ FIL_DEVICE void convert_rows(const Rows& rows, const RopeTurns& rope, int block)
   const int first_head = unsigned(thread / kRowThreads) % head_sets * kConvertHeads;
   if (!rows.tokens.contains(token)) return;
 
+  const int64_t gaps = rows.runs.length.divide(token).quotient * rows.runs.gap;
   Source halves[kConvertHeads][2];
   FIL_UNROLL
   for (int h = 0; h < kConvertHeads; ++h) {
     const auto* row = reinterpret_cast<const Source*>(
-        rows.from.row(token, min_of(first_head + h, rows.heads - 1)));
+        rows.from.row(token, min_of(first_head + h, rows.heads - 1)) + gaps);
     halves[h][0] = row[piece];
     halves[h][1] = row[piece + kRowThreads];
   }
@@ -85,15 +87,19 @@ __global__ void __launch_bounds__(kConvertThreads)
   const Request request = load_request(source);
   const KeyRange keys{visible_keys(source, request, 0).begin - kConvertMargin, request.kv_len};
   if (block < q_end) {
-    convert_rows<kVariant.q, kVariant.qk_dim(), kVariant.rope>(
-        {source.q, params.q, source.query_heads, {0, request.q_len}, request.position(0)},
-        source.rope, block);
+    convert_rows<kVariant.q, kVariant.qk_dim(), kVariant.rope>({source.q,
+                                                                params.q,
+                                                                params.runs[0],
+                                                                source.query_heads,
+                                                                {0, request.q_len},
+                                                                request.position(0)},
+                                                               source.rope, block);
   } else if (block < k_end) {
     convert_rows<kVariant.kv, kVariant.qk_dim(), kVariant.rope>(
-        {source.k, params.k, source.kv_heads, keys}, source.rope, block - q_end);
+        {source.k, params.k, params.runs[1], source.kv_heads, keys}, source.rope, block - q_end);
   } else {
-    convert_rows<kVariant.kv, kVariant.v_dim(), false>({source.v, params.v, source.kv_heads, keys},
-                                                       source.rope, block - k_end);
+    convert_rows<kVariant.kv, kVariant.v_dim(), false>(
+        {source.v, params.v, params.runs[2], source.kv_heads, keys}, source.rope, block - k_end);
   }
 }
 

@@ -9,11 +9,12 @@ namespace {
 
 constexpr AttentionVariant kVariant = variant_of<AttentionVariant>(FLASHINFER_LITE_VARIANT);
 constexpr HopperTiling kTiling = hopper_tiling(kVariant);
+constexpr bool kBatched = kVariant.batched;
 constexpr DType kQk = kVariant.q, kValue = is_fp8(kQk) ? DType::kFloat16 : kQk;
 constexpr int kQkBytes = kTiling.qk_bytes, kQkData = kVariant.qk_dim() * bytes_of(kQk);
 constexpr int kValueDim = kVariant.v_dim(), kValueColumns = kTiling.value_bytes / 2;
 constexpr int kTileKeys = kTiling.tile_keys, kQueryBuffers = kTiling.query_buffers;
-constexpr int kQkSteps = ceil_div(kQkData, 32), kValueSteps = kTileKeys / 16;
+constexpr int kValueSteps = kTileKeys / 16;
 // P V is committed in two parts. Once the first is done, the next tile's first weights can take its
 // registers: ptxas does not keep the operands of a running MMA safe from being overwritten.
 constexpr int kEarlySteps = kValueSteps * 3 / 8;
@@ -24,28 +25,25 @@ constexpr int kTileRegisters =
 constexpr int kConsumerRegisters = kTileRegisters > 184 ? 240 : 232;
 constexpr int kLoaderRegisters = 3 * 168 - kHopperConsumers * kConsumerRegisters;
 
+using Params = ParamsFor<kBatched>;
 using KeyRing = TileRing<kHopperStages, kTileKeys, kQkBytes, bytes_of(kQk)>;
 using ValueRing = TileRing<kHopperStages, kTileKeys, kTiling.value_bytes, 2>;
 using Rules = LogitRules<2, kTileKeys, kVariant.modifiers>;
 using Scores = Fragment<2, kTileKeys / 8>;
 using Output = Fragment<2, kValueColumns / 8>;
 
-// One MMA is 64, 80 or 128 columns wide. issue(first column, its width as a type)
-template <int kColumns, class Issue>
-FIL_DEVICE void for_each_mma(Issue issue) {
-  constexpr int kFirst = kColumns == 160 ? 80 : min_of(kColumns, 128);
-  issue(0, std::integral_constant<int, kFirst>{});
-  if constexpr (kColumns > kFirst) issue(kFirst, std::integral_constant<int, kColumns - kFirst>{});
+FIL_DEVICE Mailbox& mailbox_of(int consumer, uint32_t shared) {
+  return shared_at<Mailbox>(shared + kTiling.mailboxes_offset() + consumer * kMailboxBytes);
 }
 
 // One warp's 16 rows, through all of its block's items. Each tile's P V is issued together with the
 // next tile's Q K^T, also where that one belongs to the next item.
 class Consumer {
  public:
-  FIL_DEVICE Consumer(const AttentionParams& params, int warp, uint32_t shared, KeyRing keys,
+  FIL_DEVICE Consumer(const Params& params, int warp, uint32_t shared, KeyRing keys,
                       ValueRing values)
       : params_(params),
-        blocks_(Worker(params.schedule).blocks),
+        blocks_(kBatched ? 1 : Worker(params.schedule).blocks),
         warp_(warp),
         shared_(shared),
         keys_(keys),
@@ -55,6 +53,7 @@ class Consumer {
     output_ = {};
     fence_registers(output_);
     begin_item();
+    if (kBatched && is_last_) return;
     keys_.wait_for_tile();
     // Once out of step, the two stay so: each one's softmax runs under the other's MMAs.
     const NamedBarrier stagger{kStaggerBarrier, consumers_of(params_.schedule) * kWarpgroupSize};
@@ -74,8 +73,9 @@ class Consumer {
       }
       start_values();
       const Result result = end_item();
-      const bool was_last = is_last_;
-      if (!was_last) begin_item();
+      const bool knew_of_end = !kBatched && is_last_;
+      if (!knew_of_end) begin_item();
+      const bool was_last = kBatched ? is_last_ : knew_of_end;
       start_scores();  // Idle work after the last item, but a branch would serialise the MMAs.
       finish_item<1>(result);
       wait_for_wgmma<0>(scores_);
@@ -88,25 +88,25 @@ class Consumer {
   // What an item's output still needs once its last P V is done.
   struct Result {
     int rows[2];  // Of the output; -1 for padding.
-    int split;
+    bool is_partial;
     float factors[2];
   };
 
   FIL_DEVICE int warpgroup() const { return warp_ / 4; }
-  FIL_DEVICE Mailbox& mailbox() const {
-    return shared_at<Mailbox>(shared_ + kTiling.mailboxes_offset() + warpgroup() * kMailboxBytes);
-  }
+  FIL_DEVICE Mailbox& mailbox() const { return mailbox_of(warpgroup(), shared_); }
 
   FIL_DEVICE void begin_item() {
     queries_ = uniform(shared_ + query_buffer<kQkBytes, kQueryBuffers>(warpgroup(), round_));
     barrier_at(mailbox().full).wait(round_++ % 2);
     const Mailbox::Item item = mailbox().item;
-    rules_.request = {params_.q_len, item.kv_len};
+    rules_.request = kBatched ? item.request : Request{params_.q_len, item.request.kv_len};
     rules_.keys = item.keys;
     first_key_ = item.tiles.first_key;
     tiles_left_ = uniform(item.tiles.count);
     is_last_ = uniform(item.is_last);
-    pending_.split = item.split;
+    if (kBatched && is_last_) return;
+    pending_.is_partial =
+        kBatched ? item.is_partial : params_.schedule.merge == SplitMerge::kKernel;
     float scales[2], sinks[2];
     FIL_UNROLL
     for (int r = 0; r < 2; ++r) {
@@ -115,7 +115,7 @@ class Consumer {
       rules_.set_row(params_, r, {row.token, row.head});
       scales[r] = row.scale;
       sinks[r] = row.sink;
-      pending_.rows[r] = index < item.rows ? output_row(params_, {row.token, row.head}) : -1;
+      pending_.rows[r] = mailbox().destinations[index];
       pending_.factors[r] = item.value_scale;
     }
     softmax_.start(scales, sinks);
@@ -142,7 +142,7 @@ class Consumer {
       wait_for_wgmma<1>(scores_);
       weigh(0, kEarlySteps, sums);
       // Standing here, this loop also keeps ptxas from moving the next wait above the exponentials.
-      if (tiles_left_ > 0 || !is_last_) keys_.wait_for_tile();
+      if (kBatched || tiles_left_ > 0 || !is_last_) keys_.wait_for_tile();
       wait_for_wgmma<0>(output_);
       weigh(kEarlySteps, kValueSteps, sums);
       if (__builtin_expect(!softmax_.overflowed(sums) || is_exact, true)) break;
@@ -158,43 +158,23 @@ class Consumer {
   }
 
   FIL_DEVICE void start_scores() {
-    const SharedOperand keys(keys_.tile()), queries(queries_);
-    const auto offset = [](int step, int rows) {
-      return step / 4 * rows * kPanelBytes + step % 4 * 32;
-    };
-    const auto issue = [&](int step, auto accumulate) {
-      for_each_mma<kTileKeys>([&](int key, auto width) {
-        const uint64_t b = keys.descriptor(offset(step, kTileKeys) + key * kPanelBytes);
-        wgmma<kQk, width.value, false, accumulate.value>(
-            scores_, key / 8, queries.descriptor(offset(step, kHopperRows)), b);
-      });
-    };
-    begin_wgmma();
-    issue(0, std::false_type{});
-    FIL_UNROLL
-    for (int step = 1; step < kQkSteps; ++step) issue(step, std::true_type{});
-    commit_wgmma();
+    start_row_products<kQk, kHopperRows, kTileKeys, kQkData>(scores_, queries_, keys_.tile());
   }
 
   FIL_DEVICE void start_values() {
-    constexpr int kPanelStride = kTileKeys * kPanelBytes;
-    const SharedOperand values(values_.tile(), kPanelStride);
+    const ValueOperand<kTileKeys> values(values_.tile());
     values_.wait_for_tile();
     fence_registers(output_);
     begin_wgmma();
     FIL_UNROLL
     for (int step = 0; step < kValueSteps; ++step) {
-      for_each_mma<kValueColumns>([&](int column, auto width) {
-        wgmma<kValue, width.value, true, true>(
-            output_, column / 8, weights_[step],
-            values.descriptor(step * 16 * kPanelBytes + column / 64 * kPanelStride));
-      });
+      values.add_to<kValue>(output_, weights_[step], step);
       if (step + 1 == kEarlySteps || step + 1 == kValueSteps) commit_wgmma();
     }
   }
 
   FIL_DEVICE RowWriter<kValueDim> writer(const Result& result, int r) const {
-    return {params_, result.rows[r], result.split, params_.schedule.merge == SplitMerge::kKernel};
+    return {params_, result.rows[r], result.is_partial};
   }
 
   FIL_DEVICE Result end_item() {
@@ -220,7 +200,7 @@ class Consumer {
     }
   }
 
-  const AttentionParams& params_;
+  const Params& params_;
   const int blocks_, warp_;
   const uint32_t shared_;
   KeyRing keys_;
@@ -236,19 +216,48 @@ class Consumer {
   Output output_;
 };
 
+// The loading warpgroup: a warp each for K and V, and one for each consumer's mail.
+template <class Params>
+FIL_DEVICE void load(const HopperParams<Params>& all, int warp, uint32_t shared, KeyRing keys,
+                     ValueRing values) {
+  const Params& params = all.attention;
+  TicketRing& tickets = shared_at<TicketRing>(shared + kTiling.tickets_offset());
+  if (const int consumer = warp - 2; consumer >= 0) {
+    if (consumer >= consumers_of(params.schedule)) return;
+    Postman<kQkBytes, kQkData, kTileKeys, kQueryBuffers, Params> postman(
+        params, consumer, mailbox_of(consumer, shared), shared);
+    if constexpr (kBatched) {
+      postman.post_items(tickets);
+    } else {
+      postman.post_items();
+    }
+  } else if constexpr (kBatched) {
+    using KeyColumns = TileColumns<0, kQkBytes, kQkData>;
+    using ValueColumns = TileColumns<0, kTiling.value_bytes, 2 * kValueDim>;
+    const KvPages& pages = params.batch.pages;
+    warp == 0 ? load_listed_tiles<true>(params, tickets, keys,
+                                        KeyColumns{all.k, params.k, pages.k_stride})
+              : load_listed_tiles<false>(params, tickets, values,
+                                         ValueColumns{all.v, params.v, pages.v_stride});
+  } else {
+    warp == 0 ? load_tiles(params, all.k, keys, 1) : load_tiles(params, all.v, values, 0);
+  }
+}
+
 __global__ void __launch_bounds__(kHopperThreads, 1)
-    hopper_attention(const __grid_constant__ HopperParams all) {
+    hopper_attention(const __grid_constant__ HopperParams<Params> all) {
   extern __shared__ __align__(1024) char shared_memory[];
-  const AttentionParams& params = all.attention;
+  const Params& params = all.attention;
   const uint32_t shared = shared_address(shared_memory),
                  barriers = shared + kTiling.barriers_offset();
   const KeyRing keys(shared + kTiling.keys_offset(), barriers);
   const ValueRing values(shared + kTiling.values_offset(), barriers + KeyRing::kBarrierBytes);
   const int blocks = Worker(params.schedule).blocks, warp = uniform(threadIdx.x / kWarpSize);
   const int consumers = consumers_of(params.schedule);
-  auto& mailboxes = shared_at<Mailbox[kHopperConsumers]>(shared + kTiling.mailboxes_offset());
   if (threadIdx.x == 0) {
-    for (const Mailbox& mailbox : mailboxes) {
+    if (kBatched) shared_at<TicketRing>(shared + kTiling.tickets_offset()).init(2 + consumers);
+    for (int consumer = 0; consumer < kHopperConsumers; ++consumer) {
+      const Mailbox& mailbox = mailbox_of(consumer, shared);
       barrier_at(mailbox.full).init(kWarpSize);
       barrier_at(mailbox.was_read).init(kWarpgroupSize);
       barrier_at(mailbox.queries_were_read).init(kWarpgroupSize);
@@ -258,23 +267,16 @@ __global__ void __launch_bounds__(kHopperThreads, 1)
     Barrier::publish();
   }
   __syncthreads();
-  if (blocks > 1) {
+  if (!kBatched && blocks > 1) {
     asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
                      : "memory");
   }
 
   if (warp < kWarpgroupSize / kWarpSize) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kLoaderRegisters));
-    if (warp == 0) {
-      load_tiles<kTileKeys>(params, all.k, nullptr, keys, 1);
-    } else if (warp == 1) {
-      load_tiles<kTileKeys>(params, all.v, &all.v_row, values, 0);
-    } else if (const int consumer = warp - 2; consumer < consumers) {
-      post_items<kQkBytes, kQkData, kTileKeys, kQueryBuffers>(params, consumer, mailboxes[consumer],
-                                                              shared);
-    }
+    keep_registers<kLoaderRegisters>();
+    load(all, warp, shared, keys, values);
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kConsumerRegisters));
+    claim_registers<kConsumerRegisters>();
     // It touches global memory only after its first mail, and so after the previous kernel.
     if (warp / 4 <= consumers) Consumer(params, warp - 4, shared, keys, values).run();
   }
@@ -282,6 +284,6 @@ __global__ void __launch_bounds__(kHopperThreads, 1)
 
 }  // namespace
 
-FIL_EXPORT_KERNELS(hopper_attention, merge_splits<kValueDim>)
+FIL_EXPORT_KERNELS(hopper_attention, merge_kernel<kBatched, kValueDim>())
 
 }  // namespace flashinfer_lite

@@ -2,11 +2,11 @@
 // rows and keys and copies its queries, so that none of that stands between two MMAs.
 #pragma once
 
-#include "core/hopper_tiling.h"
-#include "device/barrier.cuh"
 #include "device/epilogue.cuh"
 #include "device/logits.cuh"
 #include "device/shared_tile.cuh"
+#include "device/wgmma.cuh"
+#include "kernels/hopper_tickets.cuh"
 
 namespace flashinfer_lite {
 
@@ -44,7 +44,7 @@ FIL_DEVICE uint32_t query_buffer(int consumer, unsigned round) {
 
 // An assert is a function call, and with one in the kernel ptxas serialises every wgmma.
 FIL_DEVICE Request load_request_or_trap(const AttentionParams& params) {
-  const int64_t kv_len = load_kv_len(params);
+  const uint64_t kv_len = load_kv_len(params);
   if (!is_valid_length(params, kv_len)) __trap();
   return {params.q_len, int(uniform(kv_len))};
 }
@@ -58,91 +58,138 @@ struct alignas(16) Mailbox {
   struct alignas(16) Item {
     TileKeys keys;
     KeyTiles tiles;
-    int kv_len, is_last;
-    int rows;  // That are not padding; may be negative.
-    int split;
+    Request request;
+    int is_last, is_partial;
     float value_scale;
   };
 
   Row rows[kConsumerRows];
+  int destinations[kConsumerRows];  // -1 for padding.
   Item item;
   uint64_t full, was_read, queries_were_read;
 };
 static_assert(sizeof(Mailbox) == kMailboxBytes);
 
-FIL_DEVICE Barrier barrier_at(const uint64_t& barrier) { return {shared_address(&barrier)}; }
-
-FIL_DEVICE void write_mail(const AttentionParams& params, Request request, const RowTile& tile,
-                           int first_row, int keys_per_tile, bool is_last, Mailbox& mailbox) {
-#pragma unroll 1
-  for (int index = lane_id(); index < kConsumerRows; index += kWarpSize) {
-    const QueryRow row = tile.query(params, first_row + index);
-    Mailbox::Row& entry = mailbox.rows[index];
-    entry.token = row.token;
-    entry.head = row.head;
-    entry.scale = load_logit_scale(params, row.head, tile.kv_head);
-    entry.sink = load_sink(params, row.head, tile.split == 0);
-  }
-  const TileKeys keys = tile_keys(params, request, tile, keys_per_tile);
-  if (lane_id() == 0) {
-    mailbox.item = {keys,
-                    key_tiles(params, request, keys.any, keys_per_tile),
-                    request.kv_len,
-                    is_last,
-                    tile.rows - first_row,
-                    tile.split,
-                    params.value_scale.at(0, tile.kv_head)};
-  }
-}
-
-// The whole warp calls this. A lane works out
-// the addresses of two rows and lends them to the others, so any group of heads packs.
-template <int kRowBytes, int kDataBytes, int kTileKeys, int kQueryBuffers>
-FIL_DEVICE void post_items(const AttentionParams& params, int consumer, Mailbox& mailbox,
-                           uint32_t shared) {
+// The warp that serves one consumer. All its lanes call each of these.
+template <int kRowBytes, int kDataBytes, int kTileKeys, int kQueryBuffers, class Params>
+class Postman {
   using Copy = TileCopy<kHopperRows, kRowBytes, kDataBytes, false, kWarpSize>;
-  const Worker worker(params.schedule);
-  const int first_row = worker.rank * kHopperRows + consumer * kConsumerRows;
-  const unsigned lane = lane_id();
-  for (int round = 0; worker.item(round) < params.schedule.items; ++round) {
-    const RowTile tile = row_tile(params, worker.item(round));
-    const bool is_last = worker.item(round + 1) >= params.schedule.items;
-    uint64_t sources[2];
+
+ public:
+  FIL_DEVICE Postman(const Params& params, int consumer, Mailbox& mailbox, uint32_t shared)
+      : params_(params),
+        consumer_(consumer),
+        first_row_(Worker(params.schedule).rank * kHopperRows + consumer * kConsumerRows),
+        mailbox_(mailbox),
+        shared_(shared) {}
+
+  // A single request's items, each with word of whether it is the last.
+  FIL_DEVICE void post_items() {
+    const Worker worker(params_.schedule);
+    for (; worker.item(round_) < params_.schedule.items; ++round_) {
+      const RowTile tile = row_tile(params_, worker.item(round_));
+      const bool is_last = worker.item(round_ + 1) >= params_.schedule.items;
+      const auto write_mail_for = [&](Request request) {
+        write_mail(split_work(params_, request, tile, params_.schedule.grid.splits, kTileKeys),
+                   is_last);
+      };
+      find_queries({params_.q_len}, tile);
+      wait_until_read();
+      write_mail_for(guess_request(params_));
+      wait_for_previous_kernel();
+      copy_queries();
+      if (round_ == 0) first_queries(params_.schedule).arrive();
+      let_next_kernel_start();
+      if (round_ == 0 && (params_.kv_len || params_.has_device_scales())) {
+        write_mail_for(load_request_or_trap(params_));
+      }
+      deliver();
+    }
+  }
+
+  // A batch's. Which is the last is known only afterwards, so an empty one follows it.
+  FIL_DEVICE void post_items(const TicketRing& tickets) {
+    wait_for_previous_kernel();
+    for (;; ++round_) {
+      const Work& work = tickets.take(round_);
+      if (work.tile.rows == 0) break;
+      find_queries(work.request, work.tile);
+      wait_until_read();
+      copy_queries();
+      write_mail(work, false);
+      deliver();
+    }
+    wait_until_read();
+    mailbox_.item.is_last = true;
+    deliver();
+  }
+
+ private:
+  FIL_DEVICE void wait_until_read() const { barrier_at(mailbox_.was_read).wait(round_ % 2 ^ 1); }
+
+  // A lane works out the addresses of two rows and lends them to the others, so any group packs.
+  FIL_DEVICE void find_queries(Request request, const RowTile& tile) {
     FIL_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const QueryRow row = tile.query(params, first_row + half * kWarpSize + lane);
-      sources[half] = reinterpret_cast<uint64_t>(params.q.row(row.token, row.head));
-      prefetch_l2<kDataBytes>(reinterpret_cast<const void*>(sources[half]));
+      const QueryRow row = tile.query(params_, first_row_ + half * kWarpSize + lane_id());
+      sources_[half] = query_address(params_, request, row);
+      prefetch_l2<kDataBytes>(sources_[half]);
     }
-    barrier_at(mailbox.was_read).wait(round % 2 ^ 1);
-    write_mail(params, guess_request(params), tile, first_row, kTileKeys, is_last, mailbox);
-    wait_for_previous_kernel();
+  }
+
+  FIL_DEVICE void write_mail(const Work& work, bool is_last) const {
+    const RowTile& tile = work.tile;
+#pragma unroll 1
+    for (int index = lane_id(); index < kConsumerRows; index += kWarpSize) {
+      const int tile_row = first_row_ + index;
+      const QueryRow row = tile.query(params_, tile_row);
+      mailbox_.destinations[index] =
+          tile_row < tile.rows ? destination(params_, work, tile_row) : -1;
+      Mailbox::Row& entry = mailbox_.rows[index];
+      entry.token = row.token;
+      entry.head = row.head;
+      entry.scale = load_logit_scale(params_, row.head, tile.kv_head);
+      entry.sink = load_sink(params_, row.head, tile.split == 0);
+    }
+    if (lane_id() == 0) {
+      mailbox_.item = {
+          work.keys, key_tiles(params_, work, kTileKeys), work.request,
+          is_last,   is_partial(params_, work),           params_.value_scale.at(0, tile.kv_head)};
+    }
+  }
+
+  FIL_DEVICE void copy_queries() const {
     // With two buffers, the mail that was read says that the item before it has left the other one.
-    if (kQueryBuffers == 1) barrier_at(mailbox.queries_were_read).wait(round % 2 ^ 1);
-    const uint32_t queries = shared + query_buffer<kRowBytes, kQueryBuffers>(consumer, round) +
+    if (kQueryBuffers == 1) barrier_at(mailbox_.queries_were_read).wait(round_ % 2 ^ 1);
+    const unsigned lane = lane_id();
+    const uint32_t queries = shared_ + query_buffer<kRowBytes, kQueryBuffers>(consumer_, round_) +
                              Copy::first_offset(unhoisted(lane));
     FIL_UNROLL
     for (int half = 0; half < 2; ++half) {
 #pragma unroll 4
       for (int pass = 0; pass < kWarpSize / Copy::kPassRows; ++pass) {
-        const auto source =
-            __shfl_sync(kAllLanes, sources[half], pass * Copy::kPassRows + Copy::first_row(lane));
+        const char* source =
+            from_lane(sources_[half], pass * Copy::kPassRows + Copy::first_row(lane));
         Copy::start(lane, pass, queries + half * kWarpSize * kPanelBytes,
-                    reinterpret_cast<const char*>(source) + Copy::first_byte(lane), true);
+                    source + Copy::first_byte(lane), true);
       }
     }
     commit_copies();
-    if (round == 0) first_queries(params.schedule).arrive();
-    let_next_kernel_start();
-    if (round == 0 && (params.kv_len || params.has_device_scales())) {
-      write_mail(params, load_request_or_trap(params), tile, first_row, kTileKeys, is_last,
-                 mailbox);
-    }
-    wait_for_copies<0>();
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");  // wgmma may read the queries.
-    __syncwarp();
-    barrier_at(mailbox.full).arrive();
   }
-}
+
+  FIL_DEVICE void deliver() const {
+    wait_for_copies<0>();
+    show_to_wgmma();
+    __syncwarp();
+    barrier_at(mailbox_.full).arrive();
+  }
+
+  const Params& params_;
+  const int consumer_, first_row_;
+  Mailbox& mailbox_;
+  const uint32_t shared_;
+  int round_ = 0;
+  const char* sources_[2];
+};
 
 }  // namespace flashinfer_lite

@@ -1,64 +1,29 @@
-// The warp that streams K, or V, into its ring: dense, ragged or paged.
+// The warp that streams K, or V, into its ring.
 #pragma once
 
+#include "device/batch_schedule.cuh"
 #include "kernels/hopper_items.cuh"
-#include "kernels/hopper_ring.cuh"
+#include "kernels/hopper_pages.cuh"
 
 namespace flashinfer_lite {
 
-// Rows [row, end_row) of a tile, a box to a lane. Nothing past the request may reach V's tile,
-// since a weight of 0 times a stray NaN is NaN, so V's last box goes key by key. K's is masked
-// anyway.
+// Of a single request.
 template <class Ring>
-FIL_DEVICE void copy_pages(const AttentionParams& params, const TensorMap& map,
-                           const TensorMap* row_map, const Ring& ring, int blocks, int head,
-                           int first_key, int kv_len, int row, int end_row) {
-  const KvPages& pages = params.pages;
-  const int box = params.schedule.box_keys;
-#pragma unroll 1
-  for (row += lane_id() * box; row < end_row; row += kWarpSize * box) {
-    const int keys_left = kv_len - (first_key + row);
-    BoxOrigin from{-1, head, 0};
-    if (keys_left > 0 && pages.table) {
-      const auto [index, slot] = pages.size.divide(first_key + row);
-      const int64_t page = pages.table[index];
-      if (page < 0 || page >= pages.count) __trap();
-      from = {int(page), head, slot};
-    } else if (keys_left > 0) {
-      const int64_t start = pages.start[0];
-      if (start < 0 || start > pages.size.value() - kv_len) __trap();
-      from = {0, head, int(start) + first_key + row};
-    }
-    if (!row_map || keys_left <= 0 || keys_left >= box) {
-      ring.copy_box(map, row, from, blocks);
-      continue;
-    }
-#pragma unroll 1
-    for (int key = 0; key < box; ++key) {
-      ring.copy_box(*row_map, row + key, {key < keys_left ? from.page : -1, head, from.slot + key},
-                    blocks);
-    }
-  }
-  __syncwarp();
-}
-
-template <int kTileKeys, class Ring>
-FIL_DEVICE void load_tiles(const AttentionParams& params, const TensorMap& map,
-                           const TensorMap* row_map, Ring ring, int tiles_before_queries) {
+FIL_DEVICE void load_tiles(const AttentionParams& params, const TensorMap& map, Ring ring,
+                           int tiles_before_queries) {
+  constexpr int kTileKeys = Ring::kKeys;
   const Worker worker(params.schedule);
-  const int first_row = worker.rank * (kTileKeys / 2),
-            end_row = first_row + (worker.blocks == 1 ? kTileKeys : kTileKeys / 2);
-  const bool is_dense = params.pages.is_dense();
+  const int first_row = worker.rank * (kTileKeys / 2);
   Request request = guess_request(params);
   for (int round = 0; worker.item(round) < params.schedule.items; ++round) {
     const RowTile tile = row_tile(params, worker.item(round));
     const auto tiles_to_load = [&] {
-      return key_tiles(params, request, tile_keys(params, request, tile, kTileKeys).any, kTileKeys);
+      const Work work = split_work(params, request, tile, params.schedule.grid.splits, kTileKeys);
+      return key_tiles(params, work, kTileKeys);
     };
     KeyTiles tiles = tiles_to_load();
     if (round == 0) {
-      const int prefetch_keys =
-          is_dense ? min_of(tiles.count * kTileKeys, params.schedule.prefetch_keys) : 0;
+      const int prefetch_keys = min_of(tiles.count * kTileKeys, params.schedule.prefetch_keys);
 #pragma unroll 1
       for (int key = 0; key < prefetch_keys; key += kTileKeys) {
         if (is_elected())
@@ -72,17 +37,43 @@ FIL_DEVICE void load_tiles(const AttentionParams& params, const TensorMap& map,
       if (round == 0 && index == tiles_before_queries) first_queries(params.schedule).sync();
       const int first_key = tiles.first_key + index * kTileKeys;
       ring.fill([&] {
-        if (!is_dense) {
-          copy_pages(params, map, row_map, ring, worker.blocks, tile.kv_head, first_key,
-                     request.kv_len, first_row, end_row);
-        } else if (is_elected()) {
+        if (is_elected())
           ring.copy_box(map, first_row, {0, tile.kv_head, first_key + first_row}, worker.blocks);
-        }
       });
     }
     if (round == 0 && tiles.count == tiles_before_queries) first_queries(params.schedule).sync();
   }
   if (worker.blocks > 1) ring.wait_until_drained();
+}
+
+// Of a batch. K's loader is the furthest ahead, so it takes the items from the list: as late as
+// still leaves time to fetch their queries, because the later, the more evenly the blocks end.
+template <bool kLoadsKeys, class Ring, class Columns>
+FIL_DEVICE void load_listed_tiles(const BatchParams& params, TicketRing& tickets, Ring ring,
+                                  const Columns& columns) {
+  constexpr int kTileKeys = Ring::kKeys, kLeadTiles = 3;
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  // Round -1 only takes the first item, so that there is one copy of that code.
+  const Work* work = nullptr;
+  KeyTiles tiles{0, 1};
+  for (int round = -1;;) {
+#pragma unroll 1
+    for (int index = 0; index < tiles.count; ++index) {
+      if (round >= 0) {
+        fill_from_pages(params, *work, tiles.first_key + index * kTileKeys, ring, columns);
+      }
+      if (kLoadsKeys && index == max_of(tiles.count - kLeadTiles, 0)) {
+        tickets.post(round + 1, take_from_list(params, round < 0, kTileKeys));
+      }
+    }
+    work = &tickets.take(++round);
+    if (work->tile.rows == 0) break;
+    tiles = key_tiles(params, *work, kTileKeys);
+    tiles.count = uniform(tiles.count);
+  }
+  // The consumers wait for the next tile of keys before they learn that there is no next item.
+  if (kLoadsKeys) ring.fill_by_lanes([] {});
 }
 
 }  // namespace flashinfer_lite

@@ -15,7 +15,7 @@ FIL_DEVICE bool is_elected() {
   return elected;
 }
 
-// What lies outside the tensor, as page -1 does, reads as zeros.
+// What lies outside the tensor reads as zeros.
 struct BoxOrigin {
   int page, head, slot;
 };
@@ -25,6 +25,7 @@ class TileRing {
   static constexpr int kTileBytes = kTileKeys * kRowBytes;
 
  public:
+  static constexpr int kKeys = kTileKeys;
   static constexpr int kBarrierBytes = 2 * kStages * sizeof(uint64_t);
 
   FIL_DEVICE TileRing(uint32_t tiles, uint32_t barriers) : tiles_(tiles), barriers_(barriers) {}
@@ -45,15 +46,28 @@ class TileRing {
     advance();
   }
 
+  // Likewise if copy() uses cp.async. As in FlashInfer's paged loader for sm90, the barrier alone
+  // orders those copies before the MMAs; a proxy fence would put a MEMBAR in the consumers' loop.
+  template <class Copy>
+  FIL_DEVICE void fill_by_lanes(Copy copy) {
+    empty(stage_).wait(phase_ ^ 1);
+    copy();
+    full(stage_).wait_for_own_copies_too();
+    __syncwarp();
+    if (is_elected()) full(stage_).arrive();
+    advance();
+  }
+
   // Within fill(), from one lane: one box to the tile's rows from `row` on.
+  template <int kFirstByte = 0, int kBytes = kRowBytes>
   FIL_DEVICE void copy_box(const TensorMap& map, int row, BoxOrigin from, int blocks) const {
     FIL_UNROLL
-    for (int panel = 0; panel < kRowBytes / kPanelBytes; ++panel) {
+    for (int panel = 0; panel < kBytes / kPanelBytes; ++panel) {
 #define FIL_COPY(multicast, mask)                                                             \
   asm volatile(                                                                               \
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes" multicast \
       " [%0], [%1, {%2,%3,%4,%5}], [%6]" mask                                                 \
-      ";" ::"r"(tile() + (panel * kTileKeys + row) * kPanelBytes),                            \
+      ";" ::"r"(tile() + kFirstByte * kTileKeys + (panel * kTileKeys + row) * kPanelBytes),   \
       "l"(&map), "r"(panel * kPanelBytes / kElementBytes), "r"(from.slot), "r"(from.head),    \
       "r"(from.page), "r"(full(stage_).address), "h"(uint16_t{3})                             \
       : "memory")

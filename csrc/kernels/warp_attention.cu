@@ -1,10 +1,12 @@
 // Attention on warp MMAs, for sm80 and later: decode everywhere, and prefill where no kernel of the
 // GPU's own serves. core/warp_tiling.h describes a block.
+#include "device/batch_schedule.cuh"
 #include "device/cluster_merge.cuh"
 #include "device/logits.cuh"
+#include "device/prefetch.cuh"
 #include "kernels/export.cuh"
 #include "kernels/warp_kv_stream.cuh"
-#include "kernels/warp_products.cuh"
+#include "kernels/warp_queries.cuh"
 
 namespace flashinfer_lite {
 namespace {
@@ -13,111 +15,26 @@ constexpr VariantKey kKey = FLASHINFER_LITE_VARIANT;
 constexpr AttentionVariant kVariant = variant_of<AttentionVariant>(kKey);
 constexpr WarpTiling kTiling = warp_tiling(kVariant);
 
-using Products = WarpProducts<kKey>;
-using Stream = WarpKvStream<kKey>;
-
-constexpr DType kQ = kVariant.q;
-constexpr bool kRope = kVariant.rope, kRescalesQueries = kTiling.rescales_queries;
-constexpr int kQueryBytes = 2 * kVariant.qk_dim(), kValueDim = kVariant.v_dim();
+constexpr bool kBatched = kVariant.batched;
+constexpr bool kFewRows = kVariant.family <= Family::kWarpRows16;
+constexpr int kValueDim = kVariant.v_dim(), kValueColumns = kTiling.value_columns;
 constexpr int kThreads = kTiling.threads(), kTeams = kTiling.teams, kTeamWarps = kTiling.team_warps;
-constexpr int kRows = kTiling.rows(), kRowGroups = kTiling.row_groups;
-constexpr int kQkColumns = kTiling.qk_columns, kValueColumns = kTiling.value_columns;
+constexpr int kRowGroups = kTiling.row_groups, kTileKeys = kTiling.tile_keys;
 constexpr int kTeamBytes = kTiling.team_bytes(), kStatePitch = kTiling.state_pitch();
 constexpr int kQueries = kTiling.queries_offset(), kRopeTable = kTiling.rope_offset();
-constexpr int kQueryScales = kTiling.query_scales_offset(), kInbox = kTiling.inbox_offset();
+constexpr int kInbox = kTiling.inbox_offset();
 constexpr int kRowVectors = kValueColumns / kMergeWidth;
-constexpr int kTileKeys = kTiling.tile_keys;
 
-constexpr bool kMayCluster = kHopperOrLater && kTeams > 1;
+using Params = ParamsFor<kBatched>;
+using Products = WarpProducts<kKey>;
+using Queries = WarpQueries<kKey>;
+using Rules = LogitRules<kRowGroups, kTileKeys, kVariant.modifiers>;
 using Cluster = ClusterMerge<kTiling.inbox_states()>;
+using Prefetcher = Prefetch<kKey, kThreads>;
 
 // The next kernel starts this many tiles before the end, so that its prefetch keeps memory busy
 // through the merge without displacing what this one still needs.
 constexpr int kTriggerLead = 2;
-
-// Two blocks an SM, where that leaves enough registers for a lane's output and rotations.
-constexpr int kLaneState = kRowGroups * kValueColumns / 4 + (kRope ? kQkColumns / 8 : 0);
-constexpr int kBlocksPerSm = kThreads <= 128 || (kLaneState <= 64 && !kVariant.modifiers) ? 2 : 1;
-
-FIL_DEVICE void prefetch(const AttentionParams& params, const RowTile& tile, KeyRange keys) {
-  if (threadIdx.x < tile.rows) {
-    const QueryRow row = tile.query(params, threadIdx.x);
-    prefetch_l2<kQueryBytes>(params.q.row(row.token, row.head));
-  }
-  keys.end = min_of(keys.end, keys.begin + params.schedule.prefetch_keys);
-  Stream::prefetch(params, tile.kv_head, keys);
-}
-
-// The addresses are worked out before the wait for the previous kernel, and the copies start after.
-class QueryRequest {
-  using Copy = TileCopy<kRows, 2 * kQkColumns, kQueryBytes, kRope, kThreads>;
-
- public:
-  FIL_DEVICE QueryRequest(const AttentionParams& params, const RowTile& tile, uint32_t shared)
-      : shared_(pinned(shared + kQueries + Copy::first_offset(threadIdx.x))),
-        rows_left_(pinned(tile.rows - int(Copy::first_row(threadIdx.x)))) {
-    FIL_UNROLL
-    for (int pass = 0; pass < Copy::kPasses; ++pass) {
-      const QueryRow row =
-          tile.query(params, Copy::first_row(threadIdx.x) + pass * Copy::kPassRows);
-      sources_[pass] = pinned(params.q.row(row.token, row.head) + Copy::first_byte(threadIdx.x));
-    }
-  }
-
-  FIL_DEVICE void start() const {
-    FIL_UNROLL
-    for (int pass = 0; pass < Copy::kPasses; ++pass) {
-      Copy::start(threadIdx.x, pass, shared_, sources_[pass], pass * Copy::kPassRows < rows_left_);
-    }
-    commit_copies();
-  }
-
- private:
-  uint32_t shared_;
-  int rows_left_;
-  const char* sources_[Copy::kPasses];
-};
-
-// In place: rotates each row by its distance from the tile's first token, which is the origin of
-// the keys' positions too, and moves it to fp16 with a power of two that fits it there.
-FIL_DEVICE void prepare_queries(const AttentionParams& params, const RowTile& tile,
-                                uint32_t shared) {
-  constexpr int kRowLanes = 16, kWords = kQkColumns / 4;  // Words of two columns in half a row.
-  constexpr int kLaneWords = ceil_div(kWords, kRowLanes);
-  for (int row = threadIdx.x / kRowLanes; row < kRows; row += kThreads / kRowLanes) {
-    const int position = tile.query(params, row).token - tile.query(params, 0).token;
-    const auto word = [&](int n, int half) -> uint32_t& {
-      const int byte = 4 * (n * kRowLanes + threadIdx.x % kRowLanes) + half * kQkColumns;
-      return shared_at<uint32_t>(shared + kQueries + Products::QueryTile::offset(row, byte));
-    };
-    float2 low[kLaneWords], high[kLaneWords];
-    float largest = 0;
-    FIL_UNROLL
-    for (int n = 0; n < kLaneWords; ++n) {
-      const int pair = 2 * (n * kRowLanes + threadIdx.x % kRowLanes);
-      if (pair >= 2 * kWords) break;
-      low[n] = unpack<kQ>(word(n, 0));
-      high[n] = unpack<kQ>(word(n, 1));
-      if (kRope && params.q_len > 1) {
-        rotate(low[n].x, high[n].x, rotation_at(rope_frequency(params.rope, pair), position));
-        rotate(low[n].y, high[n].y, rotation_at(rope_frequency(params.rope, pair + 1), position));
-      }
-      for (float value : {low[n].x, low[n].y, high[n].x, high[n].y})
-        largest = fmaxf(largest, fabsf(value));
-    }
-    // The largest element lands in [2^14, 2^15). Rotation alone only needs room to grow.
-    const int exponent =
-        kRescalesQueries ? clamp_to(ilogbf(max_over_lanes(largest, kRowLanes)), -100, 127) - 14 : 1;
-    const float factor = __int_as_float(127 - exponent << 23);
-    shared_at<float>(shared + kQueryScales + 4 * row) = __int_as_float(127 + exponent << 23);
-    FIL_UNROLL
-    for (int n = 0; n < kLaneWords; ++n) {
-      if (n * kRowLanes + threadIdx.x % kRowLanes >= kWords) break;
-      word(n, 0) = pack<Products::kMma>(low[n].x * factor, low[n].y * factor);
-      word(n, 1) = pack<Products::kMma>(high[n].x * factor, high[n].y * factor);
-    }
-  }
-}
 
 FIL_DEVICE int first_row_of(int warp) {
   return kTeamWarps > 1 ? warp * kRowGroups * kGroupSize : 0;
@@ -125,178 +42,297 @@ FIL_DEVICE int first_row_of(int warp) {
 
 FIL_DEVICE int first_column() { return kValueDim > kValueColumns ? blockIdx.y * kValueColumns : 0; }
 
-FIL_DEVICE RowWriter<kValueDim> writer_for(const AttentionParams& params, const RowTile& tile,
-                                           int row) {
-  return {params, output_row(params, tile.query(params, row)), tile.split,
-          params.schedule.merge == SplitMerge::kKernel};
-}
+// The block, through one item after another.
+class Block {
+ public:
+  FIL_DEVICE Block(const Params& params, uint32_t shared)
+      : params_(params),
+        shared_(shared),
+        warp_(uniform(threadIdx.x / kWarpSize)),
+        stream_(params, shared + team() * kTeamBytes),
+        products_(shared + kQueries + first_row_of(warp_) * Products::QueryTile::kPanelBytes) {}
 
-// Each team has left its state in its ring. Merges them, then the cluster's blocks if there is one.
-FIL_DEVICE void merge_teams(const AttentionParams& params, const RowTile& tile, uint32_t shared,
-                            const Cluster& cluster, bool in_cluster) {
-  constexpr int kPasses = ceil_div(kTiling.inbox_states(), kThreads);
-  const auto column_of = [](unsigned vector) {
-    return first_column() + vector % kRowVectors * kMergeWidth;
-  };
-  __syncthreads();
-  FIL_UNROLL
-  for (int pass = 0; pass < kPasses; ++pass) {
-    const unsigned vector = threadIdx.x + pass * kThreads;
-    if (vector >= tile.rows * kRowVectors) break;
-    const auto writer = writer_for(params, tile, vector / kRowVectors);
-    const MergeState state = merge_parts<kTeams>(0, 1, kTeams, [&](int team) {
-      const uint32_t row = shared + team * kTeamBytes + vector / kRowVectors * kStatePitch;
-      return state_from(shared_at<float2>(row + 4 * kValueColumns),
-                        shared_at<float4>(row + vector % kRowVectors * sizeof(float4)));
-    });
-    in_cluster ? cluster.submit(vector, state) : writer.write(column_of(vector), state);
-  }
-  if (!in_cluster) return;
-  FIL_UNROLL
-  for (int pass = 0; pass < kPasses; ++pass) {
-    const unsigned slot = threadIdx.x + pass * kThreads;
-    if (!__any_sync(kAllLanes, cluster.is_used(slot))) break;
-    const unsigned vector = cluster.vector_of(slot);
-    const RowWriter<kValueDim> writer(
-        params, pinned(output_row(params, tile.query(params, vector / kRowVectors))), 0, false);
-    const MergeState state = cluster.receive(slot);
-    if (cluster.writes(slot)) writer.write(column_of(vector), state);
-  }
-}
+  FIL_DEVICE int warp() const { return warp_; }
 
-__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
-    warp_attention(const __grid_constant__ AttentionParams params) {
-  extern __shared__ __align__(128) char shared_memory[];
-  const uint32_t shared = uniform(shared_address(shared_memory));
-  const int warp = uniform(threadIdx.x / kWarpSize);
-  const int team = kTeams > 1 ? warp : 0;
-  const int warp_row = first_row_of(warp);
-  const auto row_in_tile = [&](int r) { return warp_row + r * kGroupSize + fragment_row(); };
-
-  // All that needs no data is done while the previous kernel still runs.
-  const RowTile tile = row_tile(params, blockIdx.x);
-  using Rules = LogitRules<kRowGroups, kTileKeys, kVariant.modifiers>;
-  Rules rules;
-  Stream stream(params, shared + team * kTeamBytes);
-  const auto aim = [&](Request request) {
-    rules.request = request;
-    rules.keys = tile_keys(params, request, tile, kTileKeys);
-    stream.aim(tile.kv_head, rules.keys.any, team);
-  };
-  aim(guess_request(params));
-  if (kHopperOrLater && params.schedule.prefetch_keys > 0) prefetch(params, tile, rules.keys.any);
-
-  const bool in_cluster = kMayCluster && params.schedule.merge == SplitMerge::kCluster;
-  const Cluster cluster(shared + kInbox, params.schedule.splits.value(), tile.split,
-                        tile.rows * kRowVectors);
-  if (in_cluster) cluster.open();
-  const QueryRequest queries(params, tile, shared);
-  Products products(shared + kQueries + warp_row * Products::QueryTile::kPanelBytes);
-  int heads[kRowGroups];
-  FIL_UNROLL
-  for (int r = 0; r < kRowGroups; ++r) {
-    const QueryRow row = tile.query(params, row_in_tile(r));
-    rules.set_row(params, r, {pinned(row.token), heads[r] = pinned(row.head)});
+  FIL_DEVICE void fill_rope_table() {
+    if constexpr (kVariant.rope) {
+      rope_.fill_table(params_.rope, shared_ + kRopeTable, kTeams * kTeamWarps);
+    }
   }
-  Products::Rope rope;
-  if constexpr (kRope) {
-    rope.fill_table(params.rope, shared + kRopeTable, kTeams * kTeamWarps);
+
+  FIL_DEVICE void set_keys(const Work& work) {
+    rules_.request = work.request;
+    rules_.keys = kBatched ? TileKeys{uniform(work.keys.any), uniform(work.keys.every)} : work.keys;
+    stream_.aim(work, rules_.keys.any, team());
   }
-  Rules::Softmax softmax;
-  float value_scale;
-  const auto load_scales = [&] {
+
+  FIL_DEVICE void set_rows(const RowTile& tile) {
+    FIL_UNROLL
+    for (int r = 0; r < kRowGroups; ++r) {
+      const QueryRow row = tile.query(params_, row_in_tile(r));
+      rules_.set_row(params_, r, {pinned(row.token), heads_[r] = pinned(row.head)});
+    }
+    load_scales(tile);
+  }
+
+  // After the wait. Of a block's items, the last must let the next kernel start.
+  FIL_DEVICE void start(const Queries& queries, bool is_last) {
+    trigger_tile_ = !is_last ? INT32_MAX : kTeams > 1 ? stream_.tiles() - 1 - kTriggerLead : -1;
+    if (trigger_tile_ <= 0) let_next_kernel_start();
+    queries.start();
+  }
+
+  FIL_DEVICE void attend(const Work& work, const Cluster* cluster) {
+    stream_.start();
+    if (params_.has_device_scales()) load_scales(work.tile);
+    stream_.wait_for_oldest();
+    __syncthreads();
+    if (Queries::need_preparing(work)) {
+      Queries::prepare(params_, work, shared_);
+      __syncthreads();
+      FIL_UNROLL
+      for (int r = 0; r < kRowGroups; ++r) {
+        softmax_.adjust_scale(r, Queries::scale_of(row_in_tile(r), shared_));
+      }
+    }
+
+    const int origin = work.request.position(work.tile.query(params_, 0).token);
+    products_.hold_queries();
+    Products::Output output = {};
+    for (int index = 0; index < stream_.tiles(); ++index) {
+      if (kTeams > 1 && index == trigger_tile_) let_next_kernel_start();
+      const int first_key = stream_.first_key(index);
+      rules_.load_mask(params_, first_key);
+      Products::Scores scores = products_.scores(stream_.keys(), first_key - origin, rope_);
+      rules_.apply(params_, scores, first_key, softmax_);
+      if ((kTeams > 1 && index == 0) || softmax_.would_overflow(scores)) {
+        softmax_.raise_max(scores, [&](const auto& factors) { output.scale_rows(factors); });
+      }
+      Products::TileWeights weights;
+      FIL_UNROLL
+      for (int n = 0; n < kTileKeys / 16; ++n)
+        softmax_.weigh<Products::kMma>(scores, 2 * n, weights[n], softmax_.sum);
+      products_.accumulate_values(output, weights, stream_.values());
+    }
+    softmax_.gather_sums();
+    if (kTeams > 1 || kBatched) stream_.finish();
+    if constexpr (kTeams > 1) {
+      leave_state(work.tile, output);
+      merge_teams(work, cluster);
+    } else {
+      write_rows(work, output);
+    }
+  }
+
+ private:
+  FIL_DEVICE int team() const { return kTeams > 1 ? warp_ : 0; }
+  FIL_DEVICE int row_in_tile(int r) const {
+    return first_row_of(warp_) + r * kGroupSize + fragment_row();
+  }
+
+  FIL_DEVICE void load_scales(const RowTile& tile) {
     float scales[kRowGroups], sinks[kRowGroups];
     FIL_UNROLL
     for (int r = 0; r < kRowGroups; ++r) {
-      scales[r] = load_logit_scale(params, heads[r], tile.kv_head);
-      sinks[r] = load_sink(params, heads[r], tile.split == 0 && team == 0);
+      scales[r] = load_logit_scale(params_, heads_[r], tile.kv_head);
+      sinks[r] = load_sink(params_, heads_[r], tile.split == 0 && team() == 0);
     }
-    softmax.start(scales, sinks);
+    softmax_.start(scales, sinks);
     // Many rows have no register to spare for this one, and no need to hide its load.
-    if constexpr (kTeams > 1) value_scale = params.value_scale.at(0, tile.kv_head);
-  };
-  load_scales();
-  if (in_cluster) wait_for_open_inboxes();
-
-  // What was read from the device so far may have been stale, but is in L2 now.
-  wait_for_previous_kernel();
-  const int trigger_tile = kTeams > 1 ? stream.tiles() - 1 - kTriggerLead : -1;
-  if (trigger_tile <= 0) let_next_kernel_start();
-  queries.start();
-  if (params.kv_len) {
-    if (const Request request = load_request(params); request.kv_len != rules.request.kv_len)
-      aim(request);
-  }
-  stream.start();
-  if (params.has_device_scales()) load_scales();
-  stream.wait_for_oldest();
-  __syncthreads();
-  if (kRescalesQueries || (kRope && params.q_len > 1)) {
-    prepare_queries(params, tile, shared);
-    __syncthreads();
-    FIL_UNROLL
-    for (int r = 0; r < kRowGroups; ++r) {
-      softmax.adjust_scale(r, shared_at<float>(shared + kQueryScales + 4 * row_in_tile(r)));
-    }
+    if constexpr (kTeams > 1) value_scale_ = params_.value_scale.at(0, tile.kv_head);
   }
 
-  const int origin = rules.request.position(tile.query(params, 0).token);
-  products.hold_queries();
-  Products::Output output = {};
-  for (int index = 0; index < stream.tiles(); ++index) {
-    if (kTeams > 1 && index == trigger_tile) let_next_kernel_start();
-    const int first_key = stream.first_key(index);
-    rules.load_mask(params, first_key);
-    Products::Scores scores = products.scores(stream.keys(), first_key - origin, rope);
-    rules.apply(params, scores, first_key, softmax);
-    if ((kTeams > 1 && index == 0) || softmax.would_overflow(scores)) {
-      softmax.raise_max(scores, [&](const auto& factors) { output.scale_rows(factors); });
-    }
-    Products::TileWeights weights;
-    FIL_UNROLL
-    for (int n = 0; n < kTileKeys / 16; ++n)
-      softmax.weigh<Products::kMma>(scores, 2 * n, weights[n], softmax.sum);
-    products.accumulate_values(output, weights, stream.values());
+  FIL_DEVICE RowWriter<kValueDim> writer_for(const Work& work, int row) const {
+    return {params_, destination(params_, work, row), is_partial(params_, work)};
   }
-  softmax.gather_sums();
-  if constexpr (kTeams > 1) {
-    if (value_scale != 1)
-      output.for_each([&](float& value, int, int, int) { value *= value_scale; });
-    stream.finish();
-    FIL_UNROLL
-    for (int r = 0; r < kRowGroups; ++r) {
-      if (row_in_tile(r) >= tile.rows) break;
-      const uint32_t state = shared + team * kTeamBytes + row_in_tile(r) * kStatePitch;
-      if (fragment_column() == 0) {
-        shared_at<float2>(state + 4 * kValueColumns) = {softmax.max[r], softmax.sum[r]};
-      }
-      Products::for_each_run(output, r, [&](int column, auto values) {
-        shared_at<decltype(values)>(state + 4 * column) = values;
-      });
-    }
-    merge_teams(params, tile, shared, cluster, in_cluster);
-  } else {
+
+  FIL_DEVICE void write_rows(const Work& work, const Products::Output& output) const {
     // Worked out again, since the loop has no registers to keep the rows in. Before Hopper it has
     // none for the first row either.
     const int first_row = kHopperOrLater
                               ? pinned(row_in_tile(0))
                               : first_row_of(pinned(threadIdx.x) / kWarpSize) + fragment_row();
-    value_scale = params.value_scale.at(0, tile.kv_head);
+    const float value_scale = params_.value_scale.at(0, work.tile.kv_head);
     FIL_UNROLL
     for (int r = 0; r < kRowGroups; ++r) {
       const int row = first_row + r * kGroupSize;
-      const bool is_row = row < tile.rows;
-      const auto writer = writer_for(params, tile, row);
+      const bool is_row = row < work.tile.rows;
+      const auto writer = writer_for(work, row);
       const float factor =
-          value_scale * writer.write_stats(softmax.max[r], softmax.sum[r],
+          value_scale * writer.write_stats(softmax_.max[r], softmax_.sum[r],
                                            is_row && fragment_column() == 0 && blockIdx.y == 0);
       writer.write_fragment_row<Products::kFp8>(output.at[r], first_column(), factor, is_row);
     }
+  }
+
+  // In the team's own ring.
+  FIL_DEVICE void leave_state(const RowTile& tile, Products::Output& output) const {
+    if (value_scale_ != 1)
+      output.for_each([&](float& value, int, int, int) { value *= value_scale_; });
+    FIL_UNROLL
+    for (int r = 0; r < kRowGroups; ++r) {
+      if (row_in_tile(r) >= tile.rows) break;
+      const uint32_t state = shared_ + team() * kTeamBytes + row_in_tile(r) * kStatePitch;
+      if (fragment_column() == 0) {
+        shared_at<float2>(state + 4 * kValueColumns) = {softmax_.max[r], softmax_.sum[r]};
+      }
+      Products::for_each_run(output, r, [&](int column, auto values) {
+        shared_at<decltype(values)>(state + 4 * column) = values;
+      });
+    }
+  }
+
+  // And then the cluster's blocks, if there is one.
+  FIL_DEVICE void merge_teams(const Work& work, const Cluster* cluster) const {
+    constexpr int kPasses = ceil_div(kTiling.inbox_states(), kThreads);
+    const auto column_of = [](unsigned vector) {
+      return first_column() + vector % kRowVectors * kMergeWidth;
+    };
+    const bool in_cluster = cluster && is_in_cluster(params_);
+    __syncthreads();
+    FIL_UNROLL
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const unsigned vector = threadIdx.x + pass * kThreads;
+      if (vector >= work.tile.rows * kRowVectors) break;
+      const auto writer = writer_for(work, vector / kRowVectors);
+      const MergeState state = merge_parts<kTeams>(0, 1, kTeams, [&](int team) {
+        const uint32_t row = shared_ + team * kTeamBytes + vector / kRowVectors * kStatePitch;
+        return state_from(shared_at<float2>(row + 4 * kValueColumns),
+                          shared_at<float4>(row + vector % kRowVectors * sizeof(float4)));
+      });
+      in_cluster ? cluster->submit(vector, state) : writer.write(column_of(vector), state);
+    }
+    if (!in_cluster) return;
+    FIL_UNROLL
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const unsigned slot = threadIdx.x + pass * kThreads;
+      if (!__any_sync(kAllLanes, cluster->is_used(slot))) break;
+      const unsigned vector = cluster->vector_of(slot);
+      const QueryRow row = work.tile.query(params_, vector / kRowVectors);
+      const RowWriter<kValueDim> writer(params_, pinned(output_row(params_, work.request, row)),
+                                        false);
+      const MergeState state = cluster->receive(slot);
+      if (cluster->writes(slot)) writer.write(column_of(vector), state);
+    }
+  }
+
+  const Params& params_;
+  const uint32_t shared_;
+  const int warp_;
+  WarpKvStream<kKey> stream_;
+  Products products_;
+  Products::Rope rope_;
+  Rules rules_;
+  Rules::Softmax softmax_;
+  int heads_[kRowGroups], trigger_tile_;
+  float value_scale_;
+};
+
+// All that needs no data is done while the previous kernel still runs. What was read from the
+// device by then may have been stale, but is in L2 afterwards.
+template <class Params>
+FIL_DEVICE void attend_one_item(const Params& params, uint32_t shared) {
+  const RowTile tile = row_tile(params, blockIdx.x);
+  const FastDivisor splits = params.schedule.grid.splits;
+  Block block(params, shared);
+  Work work = split_work(params, guess_request(params), tile, splits, kTileKeys);
+  block.set_keys(work);
+  if (kHopperOrLater && params.schedule.prefetch_keys > 0) Prefetcher::start_of(params, work);
+  const bool in_cluster = kTeams > 1 && is_in_cluster(params);
+  const Cluster cluster(shared + kInbox, splits.value(), tile.split, tile.rows * kRowVectors);
+  if (in_cluster) cluster.open();
+  const Queries queries(params, work, shared);
+  block.fill_rope_table();
+  block.set_rows(tile);
+  if (in_cluster) wait_for_open_inboxes();
+
+  wait_for_previous_kernel();
+  block.start(queries, true);
+  if (params.kv_len) {
+    if (const Request request = load_request(params); request.kv_len != work.request.kv_len) {
+      work = split_work(params, request, tile, splits, kTileKeys);
+      block.set_keys(work);
+    }
+  }
+  block.attend(work, &cluster);
+}
+
+// The first work is found before the wait too, and found again only if the lengths then differ.
+template <class Params>
+FIL_DEVICE void attend_share(const Params& params, uint32_t shared) {
+  ShareWindow& window = shared_at<ShareWindow>(shared + kInbox);
+  const Shares<kThreads / kWarpSize> shares(params, window);
+  const Work& work = window.work;
+  Block block(params, shared);
+  block.fill_rope_table();
+  for (bool is_first = true, has_waited = params.batch.overlaps_list;;) {
+    const Request seen = is_first ? shares.add_up() : Request{};
+    __syncthreads();
+    if (block.warp() == 0) {
+      if (is_first) shares.start();
+      const Work next = shares.next();
+      if (threadIdx.x == 0) window.work = next;
+    }
+    __syncthreads();
+    const Queries queries(params, work, shared);
+    Prefetcher::page_table(params, work);
+    if (uniform(work.tile.rows) > 0) block.set_rows(work.tile);
+    if (!has_waited) {
+      if (kHopperOrLater) Prefetcher::start_of(params, work);
+      wait_for_previous_kernel();
+    }
+    block.set_keys(work);
+    if (!has_waited) {
+      has_waited = true;
+      if (kHopperOrLater && __syncthreads_or(shares.has_changed(seen))) continue;
+    }
+    if (is_first && threadIdx.x == 0) shares.post_merge(work);
+    is_first = false;
+    if (uniform(work.tile.rows) == 0) break;
+    block.start(queries, shares.is_at_end());
+    block.attend(work, nullptr);
+    if (shares.is_at_end()) break;
+  }
+  if (params.batch.overlaps_list && blockIdx.x == 0) wait_for_previous_kernel();
+}
+
+template <class Params>
+FIL_DEVICE void attend_listed(const Params& params, uint32_t shared) {
+  Work& work = shared_at<ShareWindow>(shared + kInbox).work;
+  Block block(params, shared);
+  block.fill_rope_table();
+  wait_for_previous_kernel();
+  for (bool is_first = true;; is_first = false) {
+    if (block.warp() == 0) {
+      const Work next = take_from_list(params, is_first, kTileKeys);
+      if (threadIdx.x == 0) work = next;
+    }
+    __syncthreads();
+    if (uniform(work.tile.rows) == 0) return;
+    block.set_keys(work);
+    block.start(Queries(params, work, shared), true);
+    block.set_rows(work.tile);
+    block.attend(work, nullptr);
+    __syncthreads();
+  }
+}
+
+template <class Params>
+__global__ void __launch_bounds__(kThreads, kTiling.blocks_per_sm())
+    warp_attention(const __grid_constant__ Params params) {
+  extern __shared__ __align__(128) char shared_memory[];
+  const uint32_t shared = uniform(shared_address(shared_memory));
+  if constexpr (!kBatched) {
+    attend_one_item(params, shared);
+  } else if constexpr (kFewRows) {
+    attend_share(params, shared);
+  } else {
+    attend_listed(params, shared);
   }
 }
 
 }  // namespace
 
-FIL_EXPORT_KERNELS(warp_attention, merge_splits<kValueDim>)
+FIL_EXPORT_KERNELS(warp_attention<Params>, merge_kernel<kBatched, kValueDim>())
 
 }  // namespace flashinfer_lite

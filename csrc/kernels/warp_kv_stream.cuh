@@ -1,8 +1,7 @@
 // One team's K and V tiles, streamed through its ring in the order K0, V0, K1, V1, ...
 #pragma once
 
-#include "core/work.h"
-#include "device/shared_tile.cuh"
+#include "kernels/warp_kv_rows.cuh"
 
 namespace flashinfer_lite {
 
@@ -15,43 +14,29 @@ class WarpKvStream {
   // An even number fewer, so that K and V are requested at the same points of the loop.
   static constexpr int kShortSlots = kSlots >= 5 ? kSlots - 2 : kSlots;
   static constexpr int kKeys = kTiling.tile_keys, kTileStride = kTiling.teams * kKeys;
-  static constexpr int kThreads = kTiling.team_warps * kWarpSize, kElement = kTiling.kv_bytes;
-  static constexpr int kKeyBytes = kElement * kVariant.qk_dim();
-  static constexpr int kValueBytes = kElement * min_of(kVariant.v_dim(), kTiling.value_columns);
-  using KeyCopy =
-      TileCopy<kKeys, kElement * kTiling.qk_columns, kKeyBytes, kVariant.rope, kThreads>;
-  using ValueCopy = TileCopy<kKeys, kElement * kTiling.value_columns, kValueBytes, false, kThreads>;
+  using Copies = WarpKvCopies<kKey>;
+  using KeyCopy = Copies::Key;
+  using ValueCopy = Copies::Value;
+  static constexpr int kThreads = Copies::kThreads;
   static constexpr bool kAlike =
       KeyCopy::kWidth == ValueCopy::kWidth && KeyCopy::kRowLanes == ValueCopy::kRowLanes;
+  using Params = ParamsFor<kVariant.batched>;
 
  public:
-  // The whole block calls this.
-  static FIL_DEVICE void prefetch(const AttentionParams& params, int kv_head, KeyRange keys) {
-#pragma unroll 1
-    for (int key = keys.begin + threadIdx.x; key < keys.end; key += kTiling.threads()) {
-      prefetch_l2<kKeyBytes>(params.k.row(key, kv_head));
-      prefetch_l2<kValueBytes>(params.v.row(key, kv_head) + blockIdx.y * kValueBytes);
-    }
-  }
-
-  FIL_DEVICE WarpKvStream(const AttentionParams& params, uint32_t ring)
+  FIL_DEVICE WarpKvStream(const Params& params, uint32_t ring)
       : params_(params),
         ring_(ring),
-        slot_(ring),
-        free_slot_(last_slot()),
         key_offset_(pinned(KeyCopy::first_offset(thread()))),
         value_offset_(kAlike ? key_offset_ : pinned(ValueCopy::first_offset(thread()))),
         own_row_(pinned(KeyCopy::first_row(thread()))) {}
 
-  FIL_DEVICE void aim(int kv_head, KeyRange keys, int team) {
-    const auto first_byte = [&]<class Copy>(const HeadRows& rows, Copy) {
-      return rows.row(first_key_ + Copy::first_row(thread()), kv_head) + Copy::first_byte(thread());
-    };
+  FIL_DEVICE void aim(const Work& work, KeyRange keys, int team) {
+    slot_ = ring_;
+    free_slot_ = last_slot();
     first_key_ = keys.begin + team * kKeys;
     keys_left_ = keys.end - first_key_;
     tiles_ = ceil_div<unsigned>(max_of(keys_left_, 0), kTileStride);
-    next_keys_ = pinned(first_byte(params_.k, KeyCopy{}));
-    next_values_ = pinned(first_byte(params_.v, ValueCopy{}) + blockIdx.y * kValueBytes);
+    rows_.aim(params_, work, first_key_);
   }
 
   FIL_DEVICE int tiles() const { return tiles_; }
@@ -76,12 +61,13 @@ class WarpKvStream {
 
   // After this the ring may be reused.
   FIL_DEVICE void finish() const {
+    rows_.check();
     wait_for_copies<0>();
     sync();
   }
 
  private:
-  static FIL_DEVICE unsigned thread() { return threadIdx.x % kThreads; }
+  static FIL_DEVICE unsigned thread() { return Copies::thread(); }
   static FIL_DEVICE void sync() { kThreads == kWarpSize ? __syncwarp() : __syncthreads(); }
 
   FIL_DEVICE bool is_short() const { return kShortSlots < kSlots && params_.schedule.short_rings; }
@@ -107,37 +93,38 @@ class WarpKvStream {
   }
 
   FIL_DEVICE void request(bool values, uint32_t slot) {
-    if (values) {
-      copy<ValueCopy>(next_values_, params_.v.token_stride, slot + value_offset_);
+    if (keys_left_ > 0 && values) {
+      copy<ValueCopy>(slot + value_offset_, [&](int pass) { return rows_.values(params_, pass); });
       keys_left_ -= kTileStride;
-    } else {
-      copy<KeyCopy>(next_keys_, params_.k.token_stride, slot + key_offset_);
+    } else if (keys_left_ > 0) {
+      rows_.begin_tile(params_);
+      copy<KeyCopy>(slot + key_offset_, [&](int pass) { return rows_.keys(params_, pass); });
+      if constexpr (kVariant.tail_dim() > 0) {
+        copy<typename Copies::Tail>(slot + key_offset_ + kKeys * Copies::kKeyBytes,
+                                    [&](int pass) { return rows_.tails(pass); });
+      }
     }
     commit_copies();
   }
 
   // Rows past the range become zeros: a weight of 0 times a stray NaN would still be NaN.
-  template <class Copy>
-  FIL_DEVICE void copy(const char*& next, int64_t stride, uint32_t shared) const {
-    if (keys_left_ <= 0) return;
+  template <class Copy, class Source>
+  FIL_DEVICE void copy(uint32_t shared, Source source_of_pass) const {
     const unsigned own_row = kThreads == kWarpSize && kAlike ? own_row_ : Copy::first_row(thread());
     const int own_left = keys_left_ - int(own_row);
     FIL_UNROLL
     for (int pass = 0; pass < Copy::kPasses; ++pass) {
-      const int row = pass * Copy::kPassRows;
-      Copy::start(thread(), pass, shared, next, row < own_left);
-      next += (pass + 1 < Copy::kPasses ? Copy::kPassRows : kTileStride - row) * stride;
-      asm("" : "+l"(next));  // One running pointer, not one for each pass.
+      Copy::start(thread(), pass, shared, source_of_pass(pass), pass * Copy::kPassRows < own_left);
     }
   }
 
-  const AttentionParams& params_;
+  const Params& params_;
   uint32_t ring_, slot_, free_slot_;
   uint32_t key_offset_, value_offset_;  // Of this thread's first bytes in a slot.
   unsigned own_row_;
   int first_key_, tiles_;
   int keys_left_;  // From the first key of the tile that is requested next.
-  const char *next_keys_, *next_values_;
+  std::conditional_t<kVariant.batched, PagedKvRows<kKey>, DenseKvRows<kKey>> rows_;
 };
 
 }  // namespace flashinfer_lite

@@ -22,8 +22,6 @@ struct AttentionArguments {
   TensorView custom_mask, packed_custom_mask, kv_len, sinks;
   std::optional<DType> o_dtype;
   TensorView out, lse;
-  // At most one. With a table, k and v have a leading axis of pages.
-  TensorView page_table, kv_start;
 };
 
 // The variant describes the arguments. The planner derives those of its kernels from it.
@@ -37,5 +35,32 @@ AttentionProblem check_attention(const AttentionArguments& arguments);
 // Checks that kernels exist for these types and head dims.
 AttentionVariant attention_variant(DType q, DType kv, int64_t qk_dim, int64_t v_dim, bool rope,
                                    bool modifiers);
+
+// The checks that a batch shares with a single request. They look at the tensors' last axes.
+struct KvAxes {
+  int token, head;  // Counted back from the rank.
+};
+KvAxes check_layout(std::string_view layout);
+// A token axis of 0 stands for decode's single query.
+HeadRows check_rows(const TensorView& tensor, int token_axis, int head_axis);
+Indices check_indices(const TensorView& tensor);
+AttentionVariant check_tensors(const AttentionArguments& in, AttentionParams& params);
+void check_options(const AttentionArguments& in, AttentionVariant& variant,
+                   AttentionParams& params);
+
+// q's, with another head dim. The log-sum-exp lacks that axis.
+class OutputShape {
+ public:
+  OutputShape(const TensorView& q, int64_t v_dim) : rank_(q.rank()) {
+    for (int axis = 0; axis < rank_; ++axis)
+      sizes_[axis] = axis + 1 < rank_ ? q.sizes[axis] : v_dim;
+  }
+  Shape of_out() const { return {sizes_, sizes_ + rank_}; }
+  Shape of_lse() const { return {sizes_, sizes_ + rank_ - 1}; }
+
+ private:
+  int rank_;
+  int64_t sizes_[4];
+};
 
 }  // namespace flashinfer_lite

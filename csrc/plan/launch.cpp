@@ -16,7 +16,7 @@ std::string attention_tags(AttentionVariant variant) {
   tags += "_d" + std::to_string(variant.qk_dim());
   if (variant.v_dim() != variant.qk_dim()) tags += "_v" + std::to_string(variant.v_dim());
   return tags + (variant.rope ? "_rope" : "") + (variant.modifiers ? "_modifiers" : "") +
-         (variant.compact ? "_compact" : "");
+         (variant.compact ? "_compact" : "") + (variant.batched ? "_batch" : "");
 }
 
 std::string norm_tags(NormVariant variant) {
@@ -61,6 +61,10 @@ LibrarySpec library_spec(VariantKey key, int capability) {
       return spec("convert", attention_tags(attention));
     case Family::kHopper:
       return spec("hopper_attention", attention_tags(attention));
+    case Family::kHopperMla:
+      return spec("hopper_mla", tag(attention.q));
+    case Family::kBatchSteps:
+      return spec("batch_steps", "_v" + std::to_string(attention.v_dim()));
     default:
       return spec("warp_attention", attention_tags(attention) + "_rows" +
                                         std::to_string(warp_tiling(attention).rows()));

@@ -1,26 +1,17 @@
 // Into how many parts to cut the keys, and where the parts meet again.
 #pragma once
 
-#include "core/attention_params.h"
+#include "core/item_grid.h"
 #include "core/warp_tiling.h"
 #include "plan/launch.h"
 
 namespace flashinfer_lite {
 
-inline constexpr int kMostSplits = kWarpSize * kMergeBatch;  // One trip of the merge kernel.
-
-inline constexpr int kFewestSplitKeys = 256;  // With many rows.
+static_assert(kMostSplits == kWarpSize * kMergeBatch);
 
 struct Splitting {
   int splits = 1;
   SplitMerge merge = SplitMerge::kKernel;
-};
-
-// The work before it is split.
-struct UnsplitWork {
-  int blocks;
-  int longest_keys, shortest_keys;  // That a block sees.
-  int key_bytes;                    // Of one key and its value.
 };
 
 // Few rows: time is memory latency and bandwidth, so spread the keys over the SMs.
@@ -60,26 +51,9 @@ inline Splitting split_for_bandwidth(const UnsplitWork& work, const WarpTiling& 
                                        : Splitting{splits};
 }
 
-// Many rows: time is arithmetic, and splits must save more of it than their merge costs. `workers`
-// items run at once. Costs are in the time that one takes for a key; they were fitted on an H100.
 inline Splitting split_for_arithmetic(const UnsplitWork& work, int workers, int blocks_per_item) {
-  constexpr float kItemCost = 128, kMergeCost = 200, kPartialCost = 4;
   constexpr int kMostWaves = 4;
-  const auto cost = [&](int splits) {
-    const float items = float(work.blocks) * splits, waves = std::ceil(items / workers);
-    const float longest = float(work.longest_keys) / splits + kItemCost;
-    const float mean = 0.5f * (float(work.longest_keys) + work.shortest_keys) / splits + kItemCost;
-    return max_of(longest, waves * mean) +
-           (splits > 1 ? kMergeCost + kPartialCost * items * blocks_per_item : 0);
-  };
-  int best = 1;
-  for (int waves = 1; waves <= kMostWaves && work.longest_keys >= 2 * kFewestSplitKeys; ++waves) {
-    const int splits =
-        clamp_to(min_of(waves * workers / work.blocks, work.longest_keys / kFewestSplitKeys), 1,
-                 kMostSplits);
-    if (cost(splits) < cost(best)) best = splits;
-  }
-  return {best};
+  return {splits_for_arithmetic(work, workers, blocks_per_item, kMostWaves)};
 }
 
 }  // namespace flashinfer_lite

@@ -35,6 +35,7 @@ struct TensorView {
   }
   // The stride of an axis of size 1 means nothing, so it reads as 0.
   int64_t stride(int axis) const { return sizes[axis] > 1 ? strides[axis] : 0; }
+  int64_t byte_stride(int axis) const { return stride(axis) * bytes_of(dtype); }
   // Whether each row is dense and starts on a multiple of `bytes`.
   bool has_aligned_rows(int bytes) const;
 };

@@ -48,7 +48,7 @@ Library load_library(VariantKey key, const Gpu& gpu) {
     if (gpu.has_clusters()) set(CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1);
     // Kernels share an SM only if they agree on how its memory is divided.
     const Family family = variant_of<MergeVariant>(key).family;
-    if (family <= Family::kHopper) {
+    if (family <= Family::kBatchSteps) {
       set(CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, CU_SHAREDMEM_CARVEOUT_MAX_SHARED);
     }
   }

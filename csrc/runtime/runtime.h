@@ -4,6 +4,7 @@
 #include <string>
 
 #include "plan/attention_plan.h"
+#include "plan/batch_plan.h"
 
 namespace flashinfer_lite {
 
@@ -24,8 +25,9 @@ struct Queue {
 // Does nothing for an empty launch. `params` is the kernel's one argument.
 void launch(const Launch& shape, const void* params, const Queue& queue);
 
-// `scratch` has plan.scratch_bytes, aligned to 256.
+// `scratch` has plan.scratch.bytes, aligned to 256.
 void run_attention(const AttentionPlan& plan, AttentionParams& params, void* scratch,
                    const Queue& queue);
+void run_attention(const BatchPlan& plan, BatchParams& params, void* scratch, const Queue& queue);
 
 }  // namespace flashinfer_lite

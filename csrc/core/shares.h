@@ -1,0 +1,119 @@
+// Requests with few rows cost what their keys cost to read. Laid end to end, they are cut into
+// equal shares. The blocks of a share, its lanes, read the same keys at the same time and differ in
+// KV head and tile of rows. A request with more rows than that takes several passes.
+#pragma once
+
+#include "core/batch.h"
+#include "core/softmax_state.h"
+
+namespace flashinfer_lite {
+
+inline constexpr int kMostShares = 1024;
+
+// Sums of costs stay below kMaxExtent: the planner chooses the granule so.
+struct ShareCost {
+  uint32_t passes = 0, total = 0;
+};
+
+FIL_HOST_DEVICE KeyRange request_keys(const AttentionParams& params, Request request) {
+  return {visible_keys(params, request, 0).begin, request.kv_len};
+}
+
+FIL_HOST_DEVICE bool goes_to_shares(const BatchParams& params, Request request) {
+  return request.q_len > 0 && rows_of(params, request) <= params.batch.share.most_rows;
+}
+
+FIL_HOST_DEVICE uint32_t pass_cost(const BatchParams& params, Request request) {
+  const ShareRule& rule = params.batch.share;
+  return rule.overhead + ((request_keys(params, request).size() - 1) >> rule.granule_log2) + 1;
+}
+
+// A request without keys costs nothing: the batch's last kernel writes its rows.
+FIL_HOST_DEVICE ShareCost share_cost(const BatchParams& params, Request request) {
+  if (!goes_to_shares(params, request) || request.kv_len == 0) return {};
+  const uint32_t passes =
+      params.batch.share.pass_rows.divide(rows_of(params, request) - 1).quotient + 1;
+  return {passes, passes * pass_cost(params, request)};
+}
+
+// Where the shares of a given total cost begin.
+class ShareCuts {
+ public:
+  ShareCuts() = default;
+
+  FIL_HOST_DEVICE ShareCuts(const ShareRule& rule, ShareCost cost) : total_(cost.total) {
+    const uint32_t most = clamp_to<uint32_t>(total_ / rule.shortest, 1, rule.shares);
+    // If the passes are equally long, this many shares cut each of them alike, or none at all.
+    const uint32_t passes = max_of(cost.passes, 1u);
+    const uint32_t even =
+        passes <= most ? most / passes * passes : ceil_div(passes, ceil_div(passes, most));
+    count_ = 16 * even >= 15 * most ? even : most;
+  }
+
+  // Shares past the last are empty.
+  FIL_HOST_DEVICE uint32_t begin(uint32_t share) const {
+    share = min_of(share, count_);
+    return share * (total_ / count_) + share * (total_ % count_) / count_;
+  }
+
+  FIL_HOST_DEVICE uint32_t share_at(uint32_t position) const {
+    const uint32_t guess = position * fast_reciprocal(total_) * count_;  // Off by one at most.
+    return guess - (begin(guess) > position) + (begin(guess + 1) <= position);
+  }
+
+ private:
+  uint32_t total_, count_;
+};
+
+// A block's place: `share` of lane `lane`.
+struct ShareBlock {
+  int share, lane;
+};
+
+FIL_HOST_DEVICE ShareBlock share_block(const ShareRule& rule, int block) {
+  const auto [share, lane] = rule.lanes.divide(block);
+  return {share, lane};
+}
+
+// The block's work in the pass that `position` lies in, and moves `position` past that pass. The
+// request's cost begins at `request_begin`. A tile without rows means that there is none.
+FIL_HOST_DEVICE Work share_work(const BatchParams& params, const ShareCuts& cuts, ShareBlock block,
+                                Request request, uint32_t request_begin, uint32_t& position) {
+  const ShareRule& rule = params.batch.share;
+  const uint32_t cost = pass_cost(params, request), pass = (position - request_begin) / cost;
+  const uint32_t pass_end = request_begin + (pass + 1) * cost;
+  const uint32_t keys_begin = pass_end - cost + rule.overhead;
+  const uint32_t begin = max_of(position, keys_begin);
+  const uint32_t end = min_of(pass_end, cuts.begin(block.share + 1));
+  position = pass_end;
+
+  const int tile_rows = params.schedule.tile_rows;
+  const auto [kv_head, row_lane] = rule.row_lanes.divide(block.lane);
+  const int first_row = pass * rule.pass_rows.value() + row_lane * tile_rows;
+  const int rows = min_of(tile_rows, rows_of(params, request) - first_row);
+  if (begin >= end || rows <= 0) return {};
+
+  const int first_share = begin == keys_begin ? block.share : cuts.share_at(keys_begin);
+  const int last_share = end == pass_end ? block.share : cuts.share_at(pass_end - 1);
+  const RowTile tile{kv_head, block.share - first_share, first_row, rows};
+  const auto key_at = [&](uint32_t cut) {
+    return request_keys(params, request).begin + int((cut - keys_begin) << rule.granule_log2);
+  };
+  const auto cut = [&](KeyRange keys) { return keys & KeyRange{key_at(begin), key_at(end)}; };
+  // No two passes that are cut start in one share, so these slots of states never overlap.
+  return {request, tile, tile_keys(params, request, tile, cut), last_share - first_share + 1,
+          2 * (block.lane * rule.shares + first_share) * tile_rows};
+}
+
+// In shared memory: the block's view of the batch, a warp's worth of requests at a time.
+struct ShareWindow {
+  ShareCost chunks[kWarpSize];  // Of equally many requests each.
+  Request requests[kWarpSize];
+  uint32_t ends[kWarpSize];
+  int first_request;
+  ShareCuts cuts;
+  uint32_t position, end;
+  Work work;
+};
+
+}  // namespace flashinfer_lite
