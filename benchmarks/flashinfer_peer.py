@@ -6,6 +6,7 @@ consults neither ninja nor modification times, so the folder can move between ma
 
 import functools
 import os
+import re
 import shutil
 from collections import defaultdict
 from collections.abc import Iterable
@@ -22,24 +23,44 @@ NO_MASK, CAUSAL_MASK, CUSTOM_MASK = range(3)  # FlashInfer's MaskMode
 
 @dataclass(frozen=True)
 class Module:
-    """One JIT module, and the mask mode that a call needs from it."""
+    """One JIT module, and the part of it that a call needs."""
 
-    kind: str  # "norm", "decode", "fa2" or "fa3"
+    kind: str  # "norm", "decode", "fa2" or "fa3"; "batch_" and one of the last three; "mla_" and
+    # one of the last two; or "xqa".
     dtype: torch.dtype | None = None
     kv_dtype: torch.dtype | None = None
     head_dims: tuple[int, int] = (0, 0)
     rope: bool = False
     mask_mode: int = NO_MASK
+    ragged: bool = False  # Batch prefill has one source for paged K and V, and one for ragged.
+    page_size: int = 0  # XQA is compiled for one page size and one group size.
+    group: int = 0
+
+    @property
+    def part(self) -> str:
+        return _part(self.ragged, self.mask_mode)
 
     def spec(self) -> Any:
         jit = load().jit
+        family, _, backend = self.kind.rpartition("_")
+        dtypes = (self.dtype, self.kv_dtype, self.dtype)
         if self.kind == "norm":
             return jit.norm.gen_norm_module()
+        if self.kind == "xqa":
+            shape = (self.page_size, self.head_dims[0], self.group)
+            return jit.xqa.gen_xqa_module(*dtypes[:2], *shape, False, self.dtype)
+        if family == "mla":
+            return jit.gen_batch_mla_module(backend, *dtypes, torch.int32, *self.head_dims, False)
         # The flags are sliding window, soft cap and, for prefill, fp16 reduction.
-        shared = (self.dtype, self.kv_dtype, self.dtype, *self.head_dims, int(self.rope))
-        if self.kind == "decode":
-            return jit.gen_single_decode_module(*shared, False, False)
-        return jit.gen_single_prefill_module(self.kind, *shared, False, False, False)
+        index_type = [torch.int32] if family else []
+        shared = (*dtypes, *index_type, *self.head_dims, int(self.rope), False, False)
+        if backend == "decode":
+            generate = jit.gen_batch_decode_module if family else jit.gen_single_decode_module
+            return generate(*shared)
+        if self.kind == "batch_fa2":  # What its wrappers load, which is not the public module.
+            return jit.attention.modules._gen_batch_prefill_primary_module("fa2", *shared, False)
+        generate = jit.gen_batch_prefill_module if family else jit.gen_single_prefill_module
+        return generate(backend, *shared, False)
 
 
 @functools.cache
@@ -62,34 +83,45 @@ def _folder(spec: Any) -> Path:
     return load().jit.env.FLASHINFER_AOT_DIR / spec.name
 
 
-def _built_modes(spec: Any) -> set[int]:
-    return {int(marker.suffix[1:]) for marker in _folder(spec).glob("mask_mode.*")}
+def _part(ragged: bool, mask_mode: int | str) -> str:
+    """Also the name of the file that marks the part as built."""
+    return f"{'ragged_' * ragged}mask_mode.{mask_mode}"
 
 
-def _keep_modes(spec: Any, modes: set[int]) -> None:
-    """Compile only these mask modes. Each is a source file, and most of a module's build time."""
-    unused = tuple(f"_mask_{mode}.cu" for mode in range(4) if mode not in modes)
-    spec.sources = [source for source in spec.sources if not source.name.endswith(unused)]
-    spec.extra_ldflags = [*(spec.extra_ldflags or []), "-Wl,-z,lazy"]
+def _built_parts(spec: Any) -> set[str]:
+    return {marker.name for marker in _folder(spec).glob("*mask_mode.*")}
+
+
+def _keep_parts(spec: Any, parts: set[str]) -> None:
+    """Compile only these parts. Each is a source file, and most of a module's build time."""
+
+    def is_used(name: str) -> bool:
+        mode = re.search(r"_mask_(\d)\.cu$", name)
+        return not mode or _part("_ragged_" in name, mode[1]) in parts
+
+    spec.sources = [source for source in spec.sources if is_used(source.name)]
+    spec.extra_ldflags = [*(spec.extra_ldflags or []), "-Wl,-z,lazy", "-s"]
 
 
 def build(modules: Iterable[Module], capability: int) -> None:
     """Build what is missing of these modules, in one ninja run over all cores."""
     os.environ.setdefault("FLASHINFER_CUDA_ARCH_LIST", f"{capability // 10}.{capability % 10}")
     if capability != 90:  # Off Hopper, its default prefill path is fa2.
-        modules = [replace(m, kind="fa2") if m.kind == "fa3" else m for m in modules]
-    specs, modes = {}, defaultdict(set)
+        modules = [replace(m, kind=m.kind.replace("fa3", "fa2")) for m in modules]
+    if capability < 90:
+        modules = [module for module in modules if module.kind != "xqa"]
+    specs, parts = {}, defaultdict(set)
     for module in sorted(set(modules), key=lambda module: module.kind, reverse=True):
         spec = module.spec()
         specs[spec.name] = spec
-        modes[spec.name].add(module.mask_mode)
-    missing = [spec for name, spec in specs.items() if not modes[name] <= _built_modes(spec)]
+        parts[spec.name].add(module.part)
+    missing = [spec for name, spec in specs.items() if not parts[name] <= _built_parts(spec)]
     if not missing:
         return
     print(f"Building {len(missing)} FlashInfer modules", flush=True)
     for spec in missing:
-        modes[spec.name] |= _built_modes(spec)
-        _keep_modes(spec, modes[spec.name])
+        parts[spec.name] |= _built_parts(spec)
+        _keep_parts(spec, parts[spec.name])
         spec.jit_library_path.unlink(missing_ok=True)
     try:
         load().jit.build_jit_specs(missing, skip_prebuilt=False)
@@ -98,5 +130,5 @@ def build(modules: Iterable[Module], capability: int) -> None:
             if spec.jit_library_path.exists():
                 _folder(spec).mkdir(parents=True, exist_ok=True)
                 shutil.move(spec.jit_library_path, _folder(spec) / spec.jit_library_path.name)
-                for mode in modes[spec.name]:
-                    (_folder(spec) / f"mask_mode.{mode}").touch()
+                for part in parts[spec.name]:
+                    (_folder(spec) / part).touch()
