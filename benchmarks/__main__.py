@@ -16,7 +16,7 @@ from .harness.spec import FAMILIES
 from .publish import publish
 
 ROOT = Path(__file__).resolve().parent.parent
-SCRIPTS = ("decode", "decode_via_prefill", "prefill", "norm", "jit", "host")
+SCRIPTS = ("decode", "decode_via_prefill", "prefill", "batch", "mla", "norm", "jit", "host")
 ATTEMPTS = 3
 
 

@@ -4,10 +4,13 @@ import functools
 import sys
 from collections.abc import Callable
 from dataclasses import replace
+from types import ModuleType
 
 import torch
 
-from . import attention, norms
+import flashinfer_lite
+
+from . import attention, batches, flashinfer_peer, norms
 from .bench_norm import OTHER_FORMS
 from .floors import launch_floor
 from .harness.cli import main
@@ -25,6 +28,19 @@ NORM_CALLS = [
     *OTHER_FORMS,
     "rmsnorm_quant+float_scale",
 ]
+
+BATCHES = {
+    "decode": batches.Batch(batches.decoding(*(256,) * 8)),
+    "prefill": batches.Batch(batches.Requests((256,) * 4, (100,) * 4)),
+}
+WRAPPER_STEPS = ["run", "plan_on_device", "plan_on_host"]
+BATCH_CALLS = ["batch_attention", "trtllm_decode"]
+BATCH_CALLS += [f"{name}+{step}" for name in BATCHES for step in WRAPPER_STEPS]
+
+
+class _Planning(batches.Batch):
+    def error(self, inputs: tuple, call: Call) -> None:
+        call()
 
 
 def _with_options(contender: Contender, make_options: Callable[..., dict]) -> Contender:
@@ -62,6 +78,32 @@ def norm_calls(call: str) -> list[Contender]:
     return [*calls, norms.pytorch(problem), launch_floor()]
 
 
+def batch_calls(call: str) -> list[Contender]:
+    """The same call of both libraries. FlashInfer answers `batch_attention` with its XQA call."""
+    name, _, step = call.partition("+")
+    problem = BATCHES.get(name, BATCHES["decode"])
+    if step.startswith("plan"):
+        problem = _Planning(problem.requests)
+
+    def bind(library: ModuleType, q, k, v, metadata) -> Call:
+        if not step:
+            return batches.block_table_decode(library, problem, q, k, v, metadata)
+        if step == "run":
+            return batches.wrapper_run(library, problem, q, k, v, metadata)
+        metadata = problem.requests.host_metadata if step == "plan_on_host" else metadata
+        return batches.wrapper_and_plan(library, problem, metadata, q.device)[1]
+
+    ours, paths = batches.our_call(problem), batches.flashinfer_paths(problem)
+    if name != "batch_attention":
+        ours = replace(ours, bind=functools.partial(bind, flashinfer_lite))
+    peer = replace(
+        paths[0 if step else -1],
+        name="flashinfer",
+        bind=lambda *inputs: bind(flashinfer_peer.load(), *inputs),
+    )
+    return [ours, peer, launch_floor()]
+
+
 BENCHMARKS = [
     Benchmark("host_norm", {"call": NORM_CALLS}, norm_calls, clock="host"),
     Benchmark(
@@ -70,6 +112,7 @@ BENCHMARKS = [
         attention_calls,
         clock="host",
     ),
+    Benchmark("host_batch", {"call": BATCH_CALLS}, batch_calls, clock="host"),
 ]
 
 if __name__ == "__main__":

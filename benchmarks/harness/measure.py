@@ -88,11 +88,12 @@ class Session:
         # Every contender gets the same number of calls, so each pays the same share of a launch.
         fastest = min(timed)
         calls = max(1, min(int(GRAPH_MS / fastest), *map(len, sets.values())))
-        graphs = []
+        graphs, captured = [], []  # A bound call may own memory that its graph reads.
         for contender, result, _ in ready:
             if result.skip_reason is None and not self.broken:
                 with self._guard(result):
                     bound = [contender.bind(*inputs) for inputs in sets[contender.problem][:calls]]
+                    captured.append(bound)
                     graph = capture(bound, calls, self._graph_memory.pool())
                     graphs.append((result, EventTimer(graph.replay, self._flush, calls)))
                     graph.replay()  # The first replay also uploads the graph.
