@@ -16,7 +16,9 @@ from .harness.spec import FAMILIES
 from .publish import publish
 
 ROOT = Path(__file__).resolve().parent.parent
-SCRIPTS = ("decode", "decode_via_prefill", "prefill", "batch", "mla", "norm", "jit", "host")
+GPU_SCRIPTS = ("decode", "decode_via_prefill", "prefill", "batch", "mla", "norm", "survey")
+HOST_SCRIPTS = ("host", "interfaces", "model")  # These time the host too, so they run alone.
+SCRIPTS = (*GPU_SCRIPTS, "jit", *HOST_SCRIPTS)
 ATTEMPTS = 3
 
 
@@ -46,9 +48,9 @@ def run_scripts(options: argparse.Namespace) -> bool:
     options.results.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(1) as background:
         jit = [background.submit(run_script, s, options) for s in options.scripts if s == "jit"]
-        passed = [run_script(s, options) for s in options.scripts if s not in ("jit", "host")]
+        passed = [run_script(s, options) for s in options.scripts if s in GPU_SCRIPTS]
     passed += [job.result() for job in jit]
-    return all(passed + [run_script(s, options) for s in options.scripts if s == "host"])
+    return all(passed + [run_script(s, options) for s in options.scripts if s in HOST_SCRIPTS])
 
 
 def build(options: argparse.Namespace) -> bool:

@@ -27,7 +27,7 @@ def publish(runs: Sequence[Run], page: Path) -> None:
             plot(run, page.parent / image)
             parts.insert(1, f"![{run.name}]({image})")
         start, end = sections[run.name].search(text).span()
-        text = text[:start] + "\n\n" + "\n\n".join(parts) + "\n\n" + text[end:]
+        text = text[:start] + "\n\n" + "\n\n".join(filter(None, parts)) + "\n\n" + text[end:]
     page.write_text(text, encoding="utf-8")
 
 

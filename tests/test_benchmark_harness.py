@@ -2,7 +2,10 @@
 
 import csv
 import json
+import re
 import subprocess
+import time
+import weakref
 from dataclasses import dataclass, replace
 
 import pytest
@@ -137,6 +140,43 @@ def test_host_and_self_timed_clocks(gpu, tmp_path):
     seconds = Contender("ours", Doubling(512), lambda x: lambda: [3.0, 1.0, 2.0])
     own = run([Benchmark("toy", {"n": [1]}, lambda n: [seconds], clock="self")], tmp_path)
     assert own.cells[0].time("ours", "host") == 2 and "| 2.00 |" in report.cell_tables(own)
+
+
+def test_the_wall_clock_divides_a_sample_by_its_calls(gpu, tmp_path):
+    def bind(x):
+        return lambda: time.sleep(0.08) or 2 * x
+
+    eight = Contender("ours", Doubling(512), bind, calls=8)
+    wall = run([Benchmark("toy", {"n": [1]}, lambda n: [eight], clock="wall")], tmp_path)
+    assert 0.01 <= wall.cells[0].time("ours", "host") < 0.08
+    assert report.cell_tables(wall).startswith("ms a call")
+
+
+def test_a_survey_lists_only_its_five_worst_cells(gpu, tmp_path):
+    def contenders(n):
+        return [reader(gpu, "ours", 512, 1 + n * 7 % 33), reader(gpu, "fa3", 512, 1)]
+
+    survey = run([Benchmark("toy", {"n": range(33)}, contenders)], tmp_path, "--no-isolated")
+    listed = [int(n) for n in re.findall(r"^\| (\d+) \|", report.summary(survey), re.MULTILINE)]
+    assert [n * 7 % 33 for n in listed] == [32, 31, 30, 29, 28] and not report.cell_tables(survey)
+
+
+def test_a_graph_outlives_nothing_that_its_calls_own(gpu, tmp_path):
+    owned, lost = [], []
+
+    def bind(x):
+        plan = torch.ones(1)
+        owned.append(weakref.ref(plan))
+        return lambda: gpu.read(x) or 2 * plan * x
+
+    def watch(x):
+        lost.extend(plan for plan in owned if plan() is None)
+        return reader(gpu, "fa3", 512, 1).bind(x)
+
+    makers = {"ours": bind, "torch": bind, "fa3": watch}
+    contenders = [Contender(name, Doubling(512), make) for name, make in makers.items()]
+    run([Benchmark("toy", {"n": [1]}, lambda n: contenders)], tmp_path)
+    assert len(owned) > 4 and not lost
 
 
 def test_json_has_what_nvbench_compare_reads(gpu, tmp_path):

@@ -67,8 +67,7 @@ def test_every_cell_has_distinct_contenders_and_kernels_that_exist(name):
         ours, *others = benchmark.contenders(**axes)
         assert ours.name == "ours" and len({"ours", *(c.name for c in others)}) == 1 + len(others)
         assert isinstance(benchmark.group(**axes), str)
-        if ours.needs:
-            function, *arguments = ours.needs[1]
+        for function, *arguments in (ours.needs or ())[1:]:
             assert getattr(_native, function)(90, *arguments)
 
 
@@ -159,9 +158,8 @@ def test_flashinfer_builds_each_module_once_with_only_the_masks_in_use(tmp_path,
     builds = []
 
     def spec(*_):
-        sources = [tmp_path / f"kernel_mask_{mode}.cu" for mode in range(4)] + [
-            tmp_path / "host.cu"
-        ]
+        names = [f"kernel_mask_{mode}" for mode in range(4)] + ["a_ragged_kernel_mask_1", "host"]
+        sources = [tmp_path / f"{name}.cu" for name in names]
         paths = {"sources": sources, "jit_library_path": tmp_path / "module.so"}
         return SimpleNamespace(name="module", extra_ldflags=None, **paths)
 
@@ -177,6 +175,8 @@ def test_flashinfer_builds_each_module_once_with_only_the_masks_in_use(tmp_path,
     for mode in (1, 1, 2, 1):
         flashinfer_peer.build([flashinfer_peer.Module("fa2", mask_mode=mode)], 90)
     assert builds == [["kernel_mask_1", "host"], ["kernel_mask_1", "kernel_mask_2", "host"]]
+    flashinfer_peer.build([flashinfer_peer.Module("fa2", mask_mode=1, ragged=True)], 90)
+    assert builds[2:] == [["kernel_mask_1", "kernel_mask_2", "a_ragged_kernel_mask_1", "host"]]
     assert (tmp_path / "built/module/module.so").exists()
 
 
@@ -204,6 +204,7 @@ def test_the_floors_touch_every_byte_once(words, persistent):
     ("script", "selection"),
     [
         ("decode", "-b decode_models -a model=llama3-8b -a kv_len=1024"),
+        ("batch", "-b batch_decode -a kv_dtype=bf16 -a batch=8x1k"),
         ("norm", "-b norm -a width=4096 -a rows=32"),
         ("host", "-b host_norm -a call=rmsnorm+out"),
     ],

@@ -74,7 +74,7 @@ def build(benchmarks: Sequence[Benchmark], peers: Sequence[str], capability: int
         for axes in benchmark.cells():
             for contender in _contenders(benchmark, axes, peers):
                 if contender.needs and not contender.skip_reason:
-                    needs[contender.needs[0]].add(contender.needs[1])
+                    needs[contender.needs[0]].update(contender.needs[1:])
     with ThreadPoolExecutor() as pool:
         jobs = [pool.submit(builder, items, capability) for builder, items in needs.items()]
     # A missing peer is no failure: its cells list it as skipped.

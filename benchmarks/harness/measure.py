@@ -20,6 +20,7 @@ GRAPH_MS = 2  # Long enough that launching the graph is about 0.2% of a replay.
 SAMPLING_MS = 10  # For each contender and measure, within the bounds below.
 MOST_REPLAYS, MOST_ISOLATED_CALLS = 9, 15
 HOST_BURST, HOST_SAMPLES = 200, 41
+WALL_SAMPLING_MS = 600
 POOL_BYTES = 5 << 30
 
 
@@ -45,7 +46,7 @@ class Session:
         """Fills in each result's times, or its reason for a skip."""
         if torch.cuda.memory_reserved() > 0.7 * self._memory:
             self._renew_graph_memory()
-        sets, ready = {}, []
+        sets, ready, check_ms = {}, [], []
         for contender, result in entries:
             with self._guard(result):
                 problem = contender.problem
@@ -54,7 +55,9 @@ class Session:
                     sets[problem] = self._pool.input_sets(problem, count)
                 call = contender.bind(*sets[problem][0])
                 if clock != "self":
+                    start = time.perf_counter()
                     self._check(contender, result, sets[problem][0], call)
+                    check_ms.append(1e3 * (time.perf_counter() - start))
                 ready.append((contender, result, call))
             if self.broken:
                 return
@@ -63,6 +66,10 @@ class Session:
         elif clock == "host":
             timers = [(r, HostTimer(call, HOST_BURST // c.calls, c.calls)) for c, r, call in ready]
             self._take_turns("host", timers, max(HOST_SAMPLES, self._min_samples))
+        elif clock == "wall" and ready:
+            timers = [(r, HostTimer(call, 1, c.calls)) for c, r, call in ready]
+            rounds = self._samples(min(check_ms), MOST_REPLAYS, WALL_SAMPLING_MS)
+            self._take_turns("host", timers, rounds)
         else:
             for _, result, call in ready:
                 with self._guard(result):
@@ -101,8 +108,8 @@ class Session:
         if self._isolated:
             self._take_turns("isolated", isolated, self._samples(fastest, MOST_ISOLATED_CALLS))
 
-    def _samples(self, milliseconds_each: float, most: int) -> int:
-        return max(self._min_samples, min(most, int(SAMPLING_MS / milliseconds_each)))
+    def _samples(self, milliseconds_each: float, most: int, budget: float = SAMPLING_MS) -> int:
+        return max(self._min_samples, min(most, int(budget / milliseconds_each)))
 
     def _take_turns(self, measure: str, timers: Sequence[tuple], rounds: int) -> None:
         """The order rotates, so that nobody always inherits the same predecessor's clocks."""

@@ -4,11 +4,14 @@ import itertools
 import statistics
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 from .results import Cell, Run, role_of
 
 FLOOR_ALLOWANCE = 1.03
 _MOST_CELLS_IN_A_LIST = 32
+_WORST_CELLS_SHOWN = 5
+_UNITS = {"self": "Seconds", "wall": "ms"}  # By clock. The others are in µs.
 
 _COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
     "samples": ("Samples", str),
@@ -49,14 +52,23 @@ def full_table(run: Run) -> str:
 
 
 def cell_tables(run: Run) -> str:
-    """Every cell, compactly: a list with each contender's time, or else a grid of ours."""
-    if len(run.cells) <= _MOST_CELLS_IN_A_LIST or not run.along:
+    """Every cell, compactly: a list with each contender's time, or else a grid of ours.
+
+    Where there are too many cells for a list and no axis for a grid, the summary has the worst.
+    """
+    if _is_survey(run):
+        return ""
+    if len(run.cells) <= _MOST_CELLS_IN_A_LIST:
         return _cell_list(run)
     legend = "µs (speed-up over the best peer, µs over the floor)"
     grids = [f"In a graph, {legend}:", _cell_grid(run, "graph")]
     if any(cell.time("ours", "isolated") for cell in run.cells):
         grids += [f"Isolated, {legend}:", _cell_grid(run, "isolated")]
     return "\n\n".join(grids)
+
+
+def _is_survey(run: Run) -> bool:
+    return len(run.cells) > _MOST_CELLS_IN_A_LIST and not run.along
 
 
 def series(run: Run) -> dict[tuple, list[Cell]]:
@@ -99,6 +111,10 @@ def summary(run: Run) -> str:
     if versus:
         means = [f"{name} {_mean(found)} ({len(found)})" for name, found in versus.items() if found]
         parts.append(f"Speed-up over each peer (cells): {', '.join(means) or 'none timed'}.")
+    ranked = sorted(_over(run.cells, speedup, "peer", run.measure), key=lambda entry: entry[0])
+    if _is_survey(run) and ranked:
+        worst = replace(run, cells=[cell for _, cell in ranked[:_WORST_CELLS_SHOWN]])
+        parts.append(f"The cells with the least speed-up, {_cell_list(worst)}")
     skips = Counter(
         ("**Failed**" if result.failed else "Skipped", result.contender, result.skip_reason)
         for cell in run.cells
@@ -156,8 +172,8 @@ def _contenders(run: Run) -> list[str]:
 def _time(seconds: float | None, run: Run) -> str:
     if seconds is None:
         return ""
-    if run.clock == "self":
-        return f"{seconds:.2f}"
+    if run.clock in _UNITS:
+        return f"{seconds * (1e3 if run.clock == 'wall' else 1):.2f}"
     return f"{seconds * 1e6:.{2 if seconds < 1e-5 else 1 if seconds < 1e-3 else 0}f}"
 
 
@@ -184,7 +200,7 @@ def _cell_list(run: Run) -> str:
             ]
         )
     header = [*run.cells[0].axes, *names, "Speed-up", "GB/s", "TFLOP/s", "Isolated", "Speed-up"]
-    return f"{'Seconds' if run.clock == 'self' else 'µs'} a call:\n\n{table(header, rows)}"
+    return f"{_UNITS.get(run.clock, 'µs')} a call:\n\n{table(header, rows)}"
 
 
 def _cell_grid(run: Run, measure: str) -> str:

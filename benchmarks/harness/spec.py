@@ -51,8 +51,8 @@ class Contender:
     problem: Problem
     bind: Callable[..., Call]  # From the problem's inputs to a call without arguments.
     skip_reason: str | None = None
-    # What to build beforehand: `builder(all the items of that builder, capability)`.
-    needs: tuple[Callable[[set, int], None], Hashable] | None = None
+    # What to build beforehand: a builder and its items, for `builder(all items, capability)`.
+    needs: tuple[Hashable, ...] | None = None
     as_ours: Callable[[Any], Any] = lambda result: result  # For the check only, so not timed.
     calls: int = 1  # How many calls the bound call makes.
 
@@ -62,7 +62,9 @@ class Benchmark:
     name: str
     axes: dict[str, Sequence[int | str]]
     contenders: Callable[..., list[Contender]]  # Takes one value of each axis, by name.
-    clock: str = "gpu"  # Or "host", or "self" for calls that return their own seconds.
+    # Or "host", "wall" for long calls that wait for the GPU, or "self" for calls that return their
+    # own seconds.
+    clock: str = "gpu"
     along: str | None = None  # The axis that runs across tables and plots.
     group: Callable[..., str] = lambda **axes: ""  # Cells of a group get a summary of their own.
 

@@ -1,0 +1,125 @@
+"""Fifty seeded random shapes of each operator against the best peer, to find the worst gaps.
+
+Heads are those of real models, whole or under tensor parallelism. Types and head dims are few, so
+that the survey needs few kernels beyond those of the other scripts.
+"""
+
+import random
+import sys
+from collections.abc import Callable
+
+from . import attention, batches, mla, norms
+from .attention import Attention
+from .batches import RAGGED, Batch, Requests, decoding
+from .harness.cli import main
+from .harness.spec import Benchmark, Contender
+
+SHAPES = 50
+# Query heads and KV heads, at head dim 128.
+HEADS = [(32, 8), (64, 8), (16, 4), (8, 2), (8, 1), (32, 4), (28, 4), (40, 8), (64, 4), (32, 32)]
+WIDTHS = [1024, 2048, 2560, 2880, 3584, 4096, 5120, 6144, 7168, 8192, 12288]
+# Bounds on one call's work, which keep a cell short.
+MOST_FLOPS, MOST_BYTES = 4e11, 1 << 29
+
+# A shape's label, without commas, and its contenders.
+Drawn = tuple[str, list[Contender]]
+
+
+def _between(seeded: random.Random, least: int, most: int) -> int:
+    """Evenly on a logarithmic scale."""
+    return round(least * (most / least) ** seeded.random())
+
+
+def _lengths(seeded: random.Random, count: int, longest: int) -> tuple[int, ...]:
+    """Nearly equal, uneven or very uneven."""
+    least = max(1, longest // seeded.choice([2, 8, 64]))
+    return (longest, *(_between(seeded, least, longest) for _ in range(count - 1)))
+
+
+def _heads(seeded: random.Random, fp8_share: float) -> tuple[str, dict]:
+    heads, kv_heads = seeded.choice(HEADS)
+    kv_dtype = "e4m3" if seeded.random() < fp8_share else "bf16"
+    form = {"heads": heads, "kv_heads": kv_heads, "kv_dtype": kv_dtype}
+    return f"heads {heads}/{kv_heads} {kv_dtype}", form
+
+
+def _single(problem: Attention) -> list[Contender]:
+    return [attention.our_call(problem), *attention.all_peers(problem)]
+
+
+def _batch(label: str, requests: Requests, form: dict) -> Drawn:
+    problem = Batch(requests, Attention(0, **form))
+    peers = [*batches.flashinfer_paths(problem), batches.flash_attention_3(problem)]
+    return f"{label} {_describe(requests)}", [batches.our_call(problem), *peers]
+
+
+def _describe(requests: Requests) -> str:
+    storage = f"pages of {requests.page_size}" if requests.page_size else "ragged"
+    sizes = f"{sum(requests.queries)} queries {sum(requests.keys)} keys"
+    return f"{storage}: {len(requests.keys)} requests {sizes} (longest {max(requests.keys)})"
+
+
+def decode(seeded: random.Random) -> Drawn:
+    (label, form), keys = _heads(seeded, 0), _between(seeded, 50, 100_000)
+    return f"{label}: {keys} keys", _single(Attention(keys, **form))
+
+
+def prefill(seeded: random.Random) -> Drawn:
+    (label, form), queries = _heads(seeded, 0.15), _between(seeded, 8, 8192)
+    keys = queries + seeded.choice([0, _between(seeded, 200, 32768)])
+    problem = Attention(keys, queries, causal=True, **form)
+    return f"{label}: {queries} queries {keys} keys", _single(problem)
+
+
+def norm(seeded: random.Random) -> Drawn:
+    form = seeded.choice(["rmsnorm", "fused_add_rmsnorm", "gemma_rmsnorm"])
+    problem = norms.Norm(form, _between(seeded, 1, 16384), seeded.choice(WIDTHS))
+    makers = (norms.our_call, norms.flashinfer, norms.pytorch)
+    return f"{form}: {problem.rows}x{problem.width}", [make(problem) for make in makers]
+
+
+def batch_decode(seeded: random.Random) -> Drawn:
+    label, form = _heads(seeded, 0.3)
+    keys = _lengths(seeded, _between(seeded, 1, 256), _between(seeded, 200, 64000))
+    return _batch(label, decoding(*keys, page_size=seeded.choice([1, 16, 16, 16])), form)
+
+
+def batch_prefill(seeded: random.Random) -> Drawn:
+    page_size = seeded.choice([RAGGED, 1, 16, 16, 64])
+    label, form = _heads(seeded, 0.15 if page_size else 0)
+    queries = _lengths(seeded, _between(seeded, 1, 32), _between(seeded, 4, 4096))
+    prefixes = _lengths(seeded, len(queries), _between(seeded, 200, 16000))
+    cached = max(queries) < 64 or seeded.random() < 0.5
+    keys = tuple(new + cached * old for new, old in zip(queries, prefixes, strict=True))
+    return _batch(label, Requests(keys, queries, page_size), form)
+
+
+def latent(seeded: random.Random) -> Drawn:
+    heads = seeded.choice([8, 16, 16, 32, 64, 128, 128])
+    keys = _lengths(seeded, _between(seeded, 1, 128), _between(seeded, 300, 64000))
+    tokens, page_size = seeded.choice([1, 1, 1, 2, 4]), seeded.choice([1, 16, 64, 64])
+    problem = mla.Absorbed.of(decoding(*keys, tokens=tokens, page_size=page_size), heads, True)
+    contenders = [mla.our_call(problem), *mla.flashinfer_paths(problem)]
+    return f"heads {heads} {_describe(problem.requests)}", contenders
+
+
+def survey(name: str, draw: Callable[[random.Random], Drawn]) -> Benchmark:
+    seeded, shapes = random.Random(name), {}
+    while len(shapes) < SHAPES:
+        label, contenders = draw(seeded)
+        if contenders[0].problem.flops <= MOST_FLOPS and contenders[0].problem.bytes <= MOST_BYTES:
+            shapes[label] = contenders
+    return Benchmark(f"survey_{name}", {"shape": list(shapes)}, lambda shape: shapes[shape])
+
+
+BENCHMARKS = [
+    survey("decode", decode),
+    survey("prefill", prefill),
+    survey("norm", norm),
+    survey("batch_decode", batch_decode),
+    survey("batch_prefill", batch_prefill),
+    survey("mla", latent),
+]
+
+if __name__ == "__main__":
+    sys.exit(main(BENCHMARKS))
