@@ -200,8 +200,10 @@ def two_halves(problem: Batch) -> Contender:
 
 @functools.cache
 def workspace(device: torch.device, user: str = "wrappers") -> Tensor:
-    """XQA has its own, because it keeps counters there that must start at zero."""
-    return torch.zeros(256 << 20, dtype=torch.uint8, device=device)
+    """XQA has its own, because its first 8 MiB hold counters that must start at zero."""
+    buffer = torch.empty(512 << 20, dtype=torch.uint8, device=device)
+    buffer[: 8 << 20].zero_()
+    return buffer
 
 
 def wrapper_and_plan(

@@ -25,7 +25,7 @@ WORKLOADS = {
     # At full depth its cache alone is 64 GiB, beside 15 GiB of weights.
     "32x16k_2_layers": Workload(32, 16384, replace(SHAPE, layers=2)),
 }
-TOKENS_PER_SAMPLE = 8
+TOKENS_PER_SAMPLE = 4
 
 
 class Engines:

@@ -25,8 +25,7 @@ NO_MASK, CAUSAL_MASK, CUSTOM_MASK = range(3)  # FlashInfer's MaskMode
 class Module:
     """One JIT module, and the part of it that a call needs."""
 
-    kind: str  # "norm", "decode", "fa2" or "fa3"; "batch_" and one of the last three; "mla_" and
-    # one of the last two; or "xqa".
+    kind: str  # "norm", "xqa", "[batch_]decode", or "[batch_|mla_]" before "fa2" or "fa3"
     dtype: torch.dtype | None = None
     kv_dtype: torch.dtype | None = None
     head_dims: tuple[int, int] = (0, 0)

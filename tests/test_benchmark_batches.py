@@ -47,7 +47,7 @@ TINY = llama.Shape(layers=2, heads=4, kv_heads=2, mlp_width=96, vocabulary=200)
 
 @pytest.fixture(scope="module")
 def pool():
-    return Pool(torch.device("cpu"), 1 << 23)
+    return Pool(torch.device("cpu"), 1 << 24)
 
 
 @pytest.fixture
@@ -147,6 +147,7 @@ def test_every_operator_compiles_as_the_benchmark_calls_it(operator, pool, monke
     def compile_quickly(function):
         return torch.compile(function, fullgraph=True, backend="aot_eager")
 
+    torch.compiler.reset()
     monkeypatch.setattr(bench_interfaces, "_compile", compile_quickly)
     (compiled,) = bench_interfaces.through(operator, "compile")
     assert error_of(compiled, pool) < 0.01

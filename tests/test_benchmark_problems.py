@@ -45,7 +45,7 @@ FP8 = replace(SMALL, queries=21, causal=True, fp8=True)
 
 @pytest.fixture(scope="module")
 def pool():
-    return Pool(torch.device("cpu"), 1 << 22)
+    return Pool(torch.device("cpu"), 1 << 24)
 
 
 def error_of(contender, pool, spoil=lambda result: result):
