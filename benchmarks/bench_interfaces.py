@@ -15,12 +15,20 @@ from .batches import Batch, Requests, decoding
 from .harness.cli import main
 from .harness.spec import Benchmark, Call, Contender
 
+
+class _SeparateNorm(norms.Norm):
+    """PyTorch 2.11's Inductor miscompiles an operator that writes to two views of one buffer."""
+
+    def inputs(self, pool) -> tuple:
+        return tuple(tensor.clone() for tensor in super().inputs(pool))
+
+
 # Small inputs, on which the interface's own cost shows.
 OPERATORS = {
     "decode": attention.our_call(Attention(1024)),
     "prefill": attention.our_call(Attention(128, 128, causal=True)),
     "rmsnorm": norms.our_call(norms.Norm("rmsnorm", 32, 4096)),
-    "fused_add_rmsnorm": norms.our_call(norms.Norm("fused_add_rmsnorm", 32, 4096)),
+    "fused_add_rmsnorm": norms.our_call(_SeparateNorm("fused_add_rmsnorm", 32, 4096)),
     "batch_decode": batches.our_call(Batch(decoding(*(256,) * 8))),
     "batch_prefill": batches.our_call(Batch(Requests((256,) * 4, (100,) * 4))),
     "mla": mla.our_call(mla.Absorbed.of(decoding(*(256,) * 8, page_size=64), 16)),

@@ -135,7 +135,8 @@ def test_pytorch_gets_the_same_norm(problem, pool):
 def test_every_host_call_is_valid(pool):
     for benchmark in bench_host.BENCHMARKS:
         for axes in benchmark.cells():
-            assert error_of(benchmark.contenders(**axes)[0], pool) < LARGEST_ERROR, axes
+            error = error_of(benchmark.contenders(**axes)[0], pool)
+            assert error is None if "plan" in axes["call"] else error < LARGEST_ERROR, axes
 
 
 def test_jit_stages_run_in_fresh_processes(tmp_path, monkeypatch):
