@@ -18,12 +18,16 @@ PAGE = ROOT / "docs" / "api.md"
         ("docs/api.md", "merged"),
         ("docs/serving.md", "direct"),
         ("docs/mla.md", "wrapped"),
+        ("docs/integration.md", "tokens"),
     ],
 )
-def test_the_samples_run(device, page, result):
+def test_the_samples_run(device, page, result, monkeypatch, tmp_path):
     text = (ROOT / page).read_text(encoding="utf-8")
     samples = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
     script = "\n".join(samples).replace("torch.cuda.is_available()", str(device == "cuda"))
+    if "import transformers" in script:
+        pytest.importorskip("transformers")
+    monkeypatch.chdir(tmp_path)
     variables = {}
     exec(compile(script, page, "exec"), variables)
     assert variables[result].device.type == device

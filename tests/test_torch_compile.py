@@ -10,8 +10,10 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 import torch
+from batches import Capacity
 from calls import CALLS
 from checking import E4M3, F16, assert_same_bits, bits, randn
+from test_adapters import WRAPPERS, Wrapped, on_host, problem_for
 from test_package import run_python
 from torch._inductor.utils import run_and_get_code
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -187,6 +189,64 @@ def test_given_outputs_are_written_where_they_are(device):
         _, [code] = run_and_get_code(assert_like_eager, compiled, step, inputs)
         assert compiled(*inputs)[0].data_ptr() == inputs[2].data_ptr()
     assert_only_calls(code)
+
+
+class Served(torch.nn.Module):
+    """A wrapper of each kind. Dynamo takes an int that it finds on a module for a constant."""
+
+    def __init__(self, problems, graph):
+        super().__init__()
+        self.wrapped = {kind: Wrapped(kind, p, graph) for kind, p in problems.items()}
+
+    def plan(self, problems):
+        """Returns the arguments of `forward`."""
+        for kind, p in problems.items():
+            self.wrapped[kind].plan(p, on_host(p))
+        return [[x.clone() for x in p.inputs.values()] for p in problems.values()]
+
+    def forward(self, decode, paged, ragged, mla):
+        run = {kind: wrapped.wrapper.run for kind, wrapped in self.wrapped.items()}
+        return (
+            run["decode"](decode[0], tuple(decode[1:])),
+            *run["paged"](paged[0], tuple(paged[1:]), return_lse=True),
+            run["ragged"](*ragged, k_scale=0.5),
+            run["mla"](*mla),
+        )
+
+
+def test_wrappers_compile_once_for_plans_of_any_size():
+    def problems(size):
+        requests = [(size + i, 40 * size + i) for i in range(size)]
+        return {kind: problem_for(kind, "cpu", requests) for kind in WRAPPERS}
+
+    served = Served(problems(3), graph=False)
+    compiled = torch.compile(served, fullgraph=True, backend="aot_eager")
+    for size in 3, 5, 6, 7:
+        inputs = served.plan(problems(size))
+        with torch.compiler.set_stance("default" if size < 6 else "fail_on_recompile"):
+            assert_same_bits(size, compiled(*inputs), served(*inputs))
+    inputs[0][0] = inputs[0][0].repeat(2, 1, 1)
+    with pytest.raises(Exception, match="as planned"):
+        compiled(*inputs)
+
+
+@pytest.mark.parametrize("how", ["reduce-overhead", "strict", "non-strict"])
+def test_wrappers_with_buffers_follow_later_plans(device, how):
+    def problem(kind, requests):
+        capacity = Capacity(2 if kind == "decode" else 12, 0, 320)
+        return problem_for(kind, device, requests, capacity=capacity)
+
+    steps = [(3, 70), (9, 9)], [(1, 200), (0, 0)], [(5, 5), (2, 130)], [(1, 17), (1, 33)]
+    steps = [{kind: problem(kind, requests) for kind in WRAPPERS} for requests in steps]
+    served = Served(steps[0], graph=True)
+    if how == "reduce-overhead":
+        traced = torch.compile(served, fullgraph=True, mode=how)
+    else:
+        example = tuple(served.plan(steps[0]))
+        traced = torch.export.export(served, example, strict=how == "strict").module()
+    for problems in steps:
+        inputs = served.plan(problems)
+        assert_same_bits(how, traced(*inputs), served(*inputs))
 
 
 class Recorder(TorchDispatchMode):

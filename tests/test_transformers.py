@@ -4,7 +4,6 @@ The truth is the model in float32. We may be twice as far from it as the same mo
 """
 
 import copy
-import warnings
 from unittest.mock import Mock
 
 import pytest
@@ -12,7 +11,7 @@ import torch
 from checking import BF16, F16, assert_no_faults, assert_same_bits, largest, mismatch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from test_every_call import run_in_new_process
+from test_every_call import no_waits, run_in_new_process
 from torch import nn
 
 from flashinfer_lite import batch_attention
@@ -224,14 +223,9 @@ def test_a_step_never_waits_for_the_gpu(cache_kind):
     expected = in_steps(ids, mask, [12, 7, 1], cache_kind)(model)[-1]
     cache = new_cache(model, cache_kind)
     model(ids[:, :12], mask[:, :12], past_key_values=cache)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
-        torch.cuda.set_sync_debug_mode("error")
-    try:
+    with no_waits():
         model(ids[:, 12:19], mask[:, :19], past_key_values=cache)
         logits = model(ids[:, 19:], mask, past_key_values=cache).logits
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert_same_bits(cache_kind, [logits[-1, -1]], [expected])
 
 

@@ -163,7 +163,6 @@ class BatchDecodeWithPagedKVCacheWrapper(AttentionWrapper):
         )
         self._require_buffers("page_indices", "last_page_len")
         self.use_tensor_cores = use_tensor_cores
-        self._q_len_per_req = 1
 
     def plan(
         self,

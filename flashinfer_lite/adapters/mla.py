@@ -1,6 +1,7 @@
 """Absorbed MLA over a paged cache, under FlashInfer's names."""
 
 import dataclasses
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -236,7 +237,9 @@ class BatchMLAPagedAttentionWrapper(Wrapper):
                 f"return_lse_base_on_e is {return_lse_base_on_e}; expected the opposite, as the "
                 f"plan's lse_mode is {lse_mode!r}"
             )
-        binding = _ops if is_dynamo_compiling() or is_exporting() else _native
+        binding: Any = _native
+        if is_dynamo_compiling() or is_exporting():
+            binding, max_q_len = _ops, None  # Or each new value would compile the graph again.
         result = binding.mla_attention(
             q_nope, q_pe, ckv_cache, kpe_cache, q_indptr, max_q_len, block_tables, kv_indptr,
             page_indices, kv_lens, causal, sm_scale if bmm1_scale is None else bmm1_scale,

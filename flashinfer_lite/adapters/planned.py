@@ -40,6 +40,8 @@ class AttentionWrapper(Wrapper):
         # Plain tuples, which `_run` unpacks faster than it could read attributes.
         self._arguments: tuple = ()
         self._shapes: tuple = ()
+        self._rows: int | None = None  # Of q, where no q_indptr says which are whose.
+        self._q_len_per_req = 1
         self._require_buffers("kv_indptr")
         if use_cuda_graph:  # FlashInfer's callers bring no buffer for `seq_lens`.
             self._buffers["kv_lens"] = torch.zeros_like(self._buffers["kv_indptr"][1:])
@@ -89,7 +91,8 @@ class AttentionWrapper(Wrapper):
         )  # fmt: skip
         (query_heads, kv_heads), (dim, value_dim) = heads, head_dims
         axes = (page_size, kv_heads) if self._kv_layout == "NHD" else (kv_heads, page_size)
-        self._shapes = (rows, query_heads, dim, value_dim or dim, *axes, q_type, kv_type)
+        self._shapes = (query_heads, dim, value_dim or dim, *axes, q_type, kv_type)
+        self._rows = rows
 
     def _with_mask(
         self,
@@ -135,7 +138,20 @@ class AttentionWrapper(Wrapper):
         """A paged cache comes as `k`, in any of its forms."""
         if not self._arguments:
             raise RuntimeError("run() was called with no plan; expected a call of plan() first")
-        rows, heads, dim, value_dim, outer, inner, q_type, kv_type = self._shapes
+        (
+            q_indptr, max_q_len, block_tables, kv_indptr, page_indices, last_page_len, kv_lens,
+            custom_mask, packed_custom_mask, mask_indptr, kv_layout, pos_encoding_mode, causal,
+            planned_window, logits_soft_cap, sm_scale, rope_scale, rope_theta, o_dtype,
+        ) = self._arguments  # fmt: skip
+        binding: Any = _native
+        rows = self._rows
+        if is_dynamo_compiling() or is_exporting():
+            # An int that changes from plan to plan would have the graph compiled again for each.
+            binding, max_q_len, rows = _ops, None, None
+            if q_indptr is None:
+                rows = (last_page_len if kv_lens is None else kv_lens).numel() * self._q_len_per_req
+
+        heads, dim, value_dim, outer, inner, q_type, kv_type = self._shapes
         if v is None and type(k) is tuple and len(k) == 2:
             k, v = k
         # The usual case in few steps. Whatever passes this and is wrong, the binding refuses.
@@ -153,14 +169,8 @@ class AttentionWrapper(Wrapper):
         except (AttributeError, IndexError):
             usual = False
         if not usual:
-            k, v = self._as_planned(q, k, v)
+            k, v = self._as_planned(q, k, v, rows)
 
-        (
-            q_indptr, max_q_len, block_tables, kv_indptr, page_indices, last_page_len, kv_lens,
-            custom_mask, packed_custom_mask, mask_indptr, kv_layout, pos_encoding_mode, causal,
-            planned_window, logits_soft_cap, sm_scale, rope_scale, rope_theta, o_dtype,
-        ) = self._arguments  # fmt: skip
-        binding = _ops if is_dynamo_compiling() or is_exporting() else _native
         return binding.batch_attention(
             q, k, v, q_indptr, max_q_len,
             block_tables, kv_indptr, page_indices, last_page_len, kv_lens, None, None, kv_layout,
@@ -170,9 +180,11 @@ class AttentionWrapper(Wrapper):
             o_dtype, return_lse, out, lse, enable_pdl,
         )  # fmt: skip
 
-    def _as_planned(self, q: Tensor, k: PagedCache, v: Tensor | None) -> tuple[Tensor, Any]:
+    def _as_planned(
+        self, q: Tensor, k: PagedCache, v: Tensor | None, rows: int | None
+    ) -> tuple[Tensor, Any]:
         """Raises for what differs from the plan. Pages of one key may lack their axis of keys."""
-        rows, heads, dim, value_dim, outer, inner, q_type, kv_type = self._shapes
+        heads, dim, value_dim, outer, inner, q_type, kv_type = self._shapes
         check_planned("q", q, (rows, heads, dim), q_type)
         leading: tuple[int | None, ...] = () if outer is None or inner is None else (None,)
         if not isinstance(k, Tensor) and leading and v is None:
