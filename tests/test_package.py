@@ -8,8 +8,13 @@ import tarfile
 import zipfile
 from pathlib import Path
 
+import pytest
+import torch
+from calls import CALLS
+from checking import assert_same_bits
+
 from flashinfer_lite import jit
-from flashinfer_lite.jit import cache, recipes
+from flashinfer_lite.jit import cache, prebuild, recipes
 
 ROOT = Path(__file__).resolve().parent.parent
 NORMALISE = "print(flashinfer_lite.rmsnorm(torch.full((1, 2), 3.0), torch.ones(2), 0.0).tolist())"
@@ -22,6 +27,12 @@ def run_python(code, cwd=ROOT, **environment):
     )
     assert result.returncode == 0, result.stderr
     return result.stdout.splitlines()
+
+
+def lend_binding(folder):
+    """Copies the binding to a new cache, as building it would be most of a test's time."""
+    entry = Path(jit.binding().__file__).parent
+    shutil.copytree(entry, folder / entry.name)
 
 
 def test_import_compiles_nothing_and_leaves_cuda_alone(tmp_path):
@@ -70,3 +81,40 @@ def test_binding_for_a_torch_without_cuda():
     result, library = run_python(code)
     assert result == "[[1.0, 1.0]]"
     assert b"libcudart" not in Path(library).read_bytes()
+
+
+# For each operator of `build`, calls that its default options cover.
+SERVED = {
+    "attention": ["decode", "decode two kernels", "prefill", "prefill warp", "prefill hopper"],
+    "batch": ["batch decode", "batch mixed", "batch warp"],
+    "mla": ["mla decode", "mla mixed"],
+    "norm": ["rmsnorm", "fused_add_rmsnorm", "layernorm"],
+    "merge": ["merge_states"],
+}
+
+
+@pytest.mark.gpu
+def test_a_cache_built_without_a_gpu_serves_read_only_without_a_compiler(tmp_path):
+    built, moved = tmp_path / "built", tmp_path / "my kernels"
+    lend_binding(built)
+    arch = "{}{}".format(*torch.cuda.get_device_capability())
+    command = ["build", "--arch", arch, "--dtype", "float16"]
+    build = f"from flashinfer_lite.__main__ import main; main({command})"
+    run_python(build, CUDA_VISIBLE_DEVICES="", **{cache.DIR_VARIABLE: str(built)})
+    built.rename(moved)
+    subprocess.run(["chmod", "-R", "a-w", moved], check=True)
+    before = {path: path.stat().st_mtime_ns for path in moved.rglob("*")}  # Root could still write.
+
+    names = [name for operator in prebuild.OPERATORS for name in SERVED[operator]]
+    code = f"""
+import sys, torch
+sys.path.append("tests")
+from calls import CALLS
+torch.manual_seed(1)
+torch.save([CALLS[name]("cuda").copy()() for name in {names}], {str(tmp_path / "results.pt")!r})
+"""
+    run_python(code, PATH="", CXX="absent", CUDA_HOME="absent", **{cache.DIR_VARIABLE: str(moved)})
+    assert {path: path.stat().st_mtime_ns for path in moved.rglob("*")} == before
+    torch.manual_seed(1)
+    for name, results in zip(names, torch.load(tmp_path / "results.pt"), strict=True):
+        assert_same_bits(name, results, CALLS[name]("cuda").copy()())

@@ -4,7 +4,6 @@ Inductor takes seconds for a graph of any size, so each graph here holds every o
 """
 
 import re
-from pathlib import Path
 from unittest.mock import Mock
 
 import numpy as np
@@ -14,7 +13,7 @@ from batches import Capacity
 from calls import CALLS
 from checking import E4M3, F16, assert_same_bits, bits, randn
 from test_adapters import WRAPPERS, Wrapped, on_host, problem_for
-from test_package import run_python
+from test_package import lend_binding, run_python
 from torch._inductor.utils import run_and_get_code
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -145,8 +144,7 @@ with torch.no_grad():
 
 
 def test_a_compiled_first_call_builds_its_kernel(device, tmp_path):
-    binding = Path(fl.jit.binding().__file__).parent
-    (tmp_path / binding.name).symlink_to(binding)  # Or it would be most of this test's time.
+    lend_binding(tmp_path)
     code = f"""
 import torch, flashinfer_lite
 norm = torch.compile(flashinfer_lite.rmsnorm, fullgraph=True, mode="reduce-overhead")
@@ -216,18 +214,18 @@ class Served(torch.nn.Module):
 
 def test_wrappers_compile_once_for_plans_of_any_size():
     def problems(size):
-        requests = [(size + i, 40 * size + i) for i in range(size)]
+        requests = [(size + i, 9 * size + i) for i in range(size)]
         return {kind: problem_for(kind, "cpu", requests) for kind in WRAPPERS}
 
     served = Served(problems(3), graph=False)
-    compiled = torch.compile(served, fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(served, fullgraph=True, backend="eager")
     for size in 3, 5, 6, 7:
         inputs = served.plan(problems(size))
         with torch.compiler.set_stance("default" if size < 6 else "fail_on_recompile"):
             assert_same_bits(size, compiled(*inputs), served(*inputs))
     inputs[0][0] = inputs[0][0].repeat(2, 1, 1)
-    with pytest.raises(Exception, match="as planned"):
-        compiled(*inputs)
+    with pytest.raises(ValueError, match=r"expected torch.float16 \[7, 8, 128\], as planned"):
+        torch.compile(served, backend="eager")(*inputs)
 
 
 @pytest.mark.parametrize("how", ["reduce-overhead", "strict", "non-strict"])

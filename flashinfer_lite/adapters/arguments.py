@@ -47,7 +47,7 @@ def check_planned(name: str, x: Any, shape: tuple[int | None, ...], dtype: torch
     check_tensor(name, x)
     fits = all(want is None or size == want for size, want in zip(x.shape, shape, strict=False))
     if x.dtype != dtype or x.dim() != len(shape) or not fits:
-        sizes = ", ".join("*" if size is None else str(size) for size in shape)
+        sizes = ", ".join("*" if size is None else f"{size}" for size in shape)
         raise ValueError(f"{name} is {shown(x)}; expected {dtype} [{sizes}], as planned")
 
 
