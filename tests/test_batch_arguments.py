@@ -60,7 +60,7 @@ BAD_ARGUMENTS = {
         ("kv_layout", "NDH"),
         ("window_left", -2),
         ("sinks", zeros(2)),
-        ("custom_mask", zeros(100, dtype=torch.bool)),
+        ("max_q_len", -1),
         ("tree_mask", zeros(9, 150, dtype=torch.bool)),
         ("tree_mask", lambda given: zeros(len(given["q"]), 150)(given)),
     ],
