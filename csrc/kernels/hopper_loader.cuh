@@ -74,6 +74,7 @@ FIL_DEVICE void load_listed_tiles(const BatchParams& params, TicketRing& tickets
   }
   // The consumers wait for the next tile of keys before they learn that there is no next item.
   if (kLoadsKeys) ring.fill_by_lanes([] {});
+  wait_for_all_copies();
 }
 
 }  // namespace flashinfer_lite

@@ -87,7 +87,7 @@ FIL_DEVICE void load(const HopperParams<BatchParams>& all, SharedMemory& memory,
                                                                pages.tail_stride};
   for (unsigned round = 0;; ++round) {
     const Work& work = memory.tickets.take(round);
-    if (work.tile.rows == 0) return let_next_kernel_start();
+    if (work.tile.rows == 0) break;
     const KeyTiles tiles = key_tiles(params, work, kTileKeys);
 #pragma unroll 1
     for (int index = 0; index < uniform(tiles.count); ++index) {
@@ -97,6 +97,8 @@ FIL_DEVICE void load(const HopperParams<BatchParams>& all, SharedMemory& memory,
       if (work.tile.first_row == 0) Prefetcher::keys(params, work, {ahead, ahead + kTileKeys});
     }
   }
+  let_next_kernel_start();
+  wait_for_all_copies();
 }
 
 FIL_DEVICE void load_queries(const BatchParams& params, const Work& work, uint32_t queries) {

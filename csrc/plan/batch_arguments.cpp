@@ -198,7 +198,7 @@ void check_masks(const BatchArguments& in, BatchParams& params) {
   params.mask = {static_cast<const uint8_t*>(mask.data), 0, is_packed ? 1 : 8 * step};
   batch.mask_element_bits = is_packed ? 8 : 1;
   if (flat) {
-    if (!in.mask_indptr) fail("mask_indptr is None; expected where each request's mask starts");
+    if (!in.mask_indptr) fail("mask_indptr is None; expected where each request starts in ", mask.name);
     const bool has_end = in.mask_indptr.elements() > batch.size;
     batch.mask_indptr = check_per_request(in.mask_indptr, batch.size + has_end);
     batch.mask_extent = columns;
