@@ -1,6 +1,7 @@
 """FlashInfer's ways to spell an argument, and the options of its that this library lacks."""
 
 import math
+import numbers
 from typing import Any
 
 import torch
@@ -40,6 +41,16 @@ def shown(value: Any) -> str:
 def check_tensor(name: str, value: Any) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} is {shown(value)}; expected a torch.Tensor")
+
+
+def check_flag(name: str, value: Any) -> None:
+    if isinstance(value, Tensor) or value not in (False, True, None):
+        raise TypeError(f"{name} is {shown(value)}; expected a bool")
+
+
+def check_count(name: str, value: Any) -> None:
+    if not isinstance(value, (int, numbers.Integral, torch.SymInt)):
+        raise TypeError(f"{name} is {shown(value)}; expected an int")
 
 
 def check_planned(name: str, x: Any, shape: tuple[int | None, ...], dtype: torch.dtype) -> None:

@@ -13,7 +13,9 @@ from .arguments import (
     PagedCache,
     Result,
     Scale,
+    as_dtype,
     as_indices,
+    check_count,
     check_tensor,
     refuse,
     shown,
@@ -87,7 +89,7 @@ def trtllm_batch_decode_with_kv_cache(
         or skip_softmax_threshold_scale_factor is not None
         or kv_cache_sf is not None
         or causal_seqlens_kv_global is not None
-        or not uses_shared_paged_kv_idx
+        or uses_shared_paged_kv_idx is not True
         or enable_block_sparse_attention
         or cp_world != 1
         or cp_rank
@@ -109,6 +111,7 @@ def trtllm_batch_decode_with_kv_cache(
     block_tables = as_indices("block_tables", block_tables)
     seq_lens = as_indices("seq_lens", seq_lens)
     if cum_seq_lens_q is None and q_len_per_req is not None:
+        check_count("q_len_per_req", q_len_per_req)
         rows = query.shape[0] if isinstance(query, Tensor) and query.ndim == 3 else None
         if rows != seq_lens.numel() * q_len_per_req:
             raise ValueError(
@@ -218,6 +221,9 @@ class BatchDecodeWithPagedKVCacheWrapper(AttentionWrapper):
             v_sf_swizzled=v_sf_swizzled,
             has_sinks=has_sinks,
         )
+        if data_type is not None:
+            as_dtype("data_type", data_type)
+        check_count("q_len_per_req", q_len_per_req)
         if q_len_per_req < 1:
             raise ValueError(f"q_len_per_req is {q_len_per_req}; expected 1 or more")
         causal = q_len_per_req > 1 if is_causal is None else is_causal

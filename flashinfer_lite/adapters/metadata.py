@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .arguments import as_indices, check_tensor, shown
+from .arguments import as_indices, check_flag, check_tensor, shown
 
 # A plan may fill just the start of these buffers.
 _PARTLY_FILLED = ("page_indices", "packed_custom_mask")
@@ -18,6 +18,7 @@ class Wrapper:
 
     def __init__(self, workspace: Tensor, use_cuda_graph: bool, **buffers: Tensor | None) -> None:
         check_tensor("float_workspace_buffer", workspace)
+        check_flag("use_cuda_graph", use_cuda_graph)
         self.device = workspace.device
         self.is_cuda_graph_enabled = use_cuda_graph
         self._buffers = {name: x for name, x in buffers.items() if use_cuda_graph and x is not None}

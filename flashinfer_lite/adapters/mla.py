@@ -8,7 +8,18 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling, is_exporting
 
 from .. import _native, _ops
-from .arguments import LN2, DataType, Result, Scale, as_dtype, check_planned, pair, refuse, shown
+from .arguments import (
+    LN2,
+    DataType,
+    Result,
+    Scale,
+    as_dtype,
+    check_flag,
+    check_planned,
+    pair,
+    refuse,
+    shown,
+)
 from .metadata import Wrapper, as_metadata
 
 _WIDTHS = (512, 64)
@@ -137,8 +148,11 @@ class BatchMLAPagedAttentionWrapper(Wrapper):
                 raise ValueError("metadata is given with some of its fields; expected one of these")
             *fields, max_q_len = vars(metadata).values()
             csr, dense = tuple(fields[:4]), tuple(fields[4:])
-        elif block_tables is not None and kv_indices is not None:
-            raise ValueError("kv_indices and block_tables are both given; expected one")
+        elif any(x is not None for x in csr) and any(x is not None for x in dense):
+            raise ValueError(
+                "a page list and cum_seq_lens_q, block_tables or seq_lens are both given; "
+                "expected one of these forms"
+            )
         if csr[2] is None and dense[1] is not None:
             tensors = as_metadata(q_indptr=dense[0], block_tables=dense[1], kv_lens=dense[2])
         else:
@@ -231,6 +245,8 @@ class BatchMLAPagedAttentionWrapper(Wrapper):
         ):
             check_planned("q_nope", q_nope, (None, heads, _WIDTHS[0]), dtype)
             check_planned("ckv_cache", ckv_cache, (None, page_size, _WIDTHS[0]), dtype)
+        if return_lse_base_on_e is not False:
+            check_flag("return_lse_base_on_e", return_lse_base_on_e)
         has_lse = return_lse or lse is not None
         if has_lse and lse_mode == ("base2" if return_lse_base_on_e else "basee"):
             raise ValueError(

@@ -16,6 +16,7 @@ from .arguments import (
     Scale,
     as_dtype,
     as_indices,
+    check_flag,
     check_lse,
     check_planned,
     check_tensor,
@@ -67,6 +68,7 @@ class AttentionWrapper(Wrapper):
         rows: int | None = None,
     ) -> None:
         """`logits` and `rope` are options, in `_run`'s order. Ragged keys have no `page_size`."""
+        check_flag("non_blocking", non_blocking)
         q_type, kv_type, o_type = data_types
         q_type = as_dtype("q_data_type", q_type)
         kv_type = q_type if kv_type is None else as_dtype("kv_data_type", kv_type)

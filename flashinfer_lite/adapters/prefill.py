@@ -12,6 +12,7 @@ from .arguments import (
     Result,
     Scale,
     as_indices,
+    check_flag,
     check_lse,
     check_tensor,
     refuse,
@@ -78,7 +79,7 @@ def trtllm_batch_context_with_kv_cache(
         or skip_softmax_threshold_scale_factor is not None
         or variable_window_token_starts is not None
         or variable_window_token_ends is not None
-        or not uses_shared_paged_kv_idx
+        or uses_shared_paged_kv_idx is not True
         or uses_spcompress
         or window_right != -1
     ):
@@ -152,6 +153,7 @@ def fmha_v2_prefill_deepseek(
         raise ValueError(
             f"scale_softmax is {scale_softmax}; expected None, 0 or 1 (scale_bmm1 scales logits)"
         )
+    check_flag("return_lse", return_lse)
     if return_lse or lse is not None:
         check_lse(lse, (*query.shape[:-1], 2), query.device)
     sm_scale = scale_bmm1 if scale_bmm1_d is None else scale_bmm1_d
@@ -464,8 +466,10 @@ class BatchPrefillWithRaggedKVCacheWrapper(AttentionWrapper):
         if kv_cache_sf is not None:
             refuse(kv_cache_sf=kv_cache_sf)
         if o_scale is not None:
-            if not isinstance(o_scale, Tensor) and o_scale == 0:
-                raise ValueError("o_scale is 0; expected a scale to divide the output by")
+            if not isinstance(o_scale, Tensor) and not (hasattr(o_scale, "__float__") and o_scale):
+                raise ValueError(
+                    f"o_scale is {shown(o_scale)}; expected a scale to divide the output by"
+                )
             o_scale = 1 / o_scale
         usual = lse_base == "log2" and lse_layout == "NH"
         return (self._run if usual else self._run_with_lse_as(lse_base, lse_layout))(
