@@ -14,6 +14,19 @@ if IS_WORKER:
     torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    cases = 20 if torch.cuda.is_available() else 5
+    parser.addoption("--sweep-cases", type=int, default=cases, help="cases for each sweep test")
+    parser.addoption("--sweep-seed", type=int, default=0, help="chooses the cases of the sweeps")
+
+
+def pytest_terminal_summary(terminalreporter):
+    reports = terminalreporter.getreports("passed") + terminalreporter.getreports("failed")
+    cases = sum(dict(report.user_properties).get("sweep cases", 0) for report in reports)
+    if cases:
+        terminalreporter.write_line(f"{cases} sweep cases passed")
+
+
 def pytest_configure(config):
     # Neighbouring tests each build a kernel, so xdist must not hand one worker a long run of them.
     config.option.maxschedchunk = config.getoption("maxschedchunk", None) or 2

@@ -3,7 +3,6 @@
 import inspect
 import math
 
-import hypothesis
 import pytest
 import torch
 import torch.nn.functional as F
@@ -21,8 +20,8 @@ from checking import (
 )
 from hypothesis import strategies as st
 from problems import ALIBI, ROPE, Variant, pack_bits
+from sweeping import sweep
 from test_every_call import capture, no_waits
-from test_sweeps import sweep
 
 from flashinfer_lite import decode, mla, prefill
 
@@ -237,11 +236,9 @@ def test_planning_with_a_mask_then_without(device, kind, graph):
 
 
 @sweep
-@hypothesis.given(
-    st.lists(st.tuples(st.integers(0, 9), st.integers(0, 20)), min_size=1, max_size=6)
-)
-def test_masks_of_any_sizes_are_packed_for_a_graph(device, requests):
-    torch.manual_seed(0)
+def test_masks_of_any_sizes_are_packed_for_a_graph(draw, device):
+    request = st.tuples(st.integers(0, 9), st.integers(0, 20))
+    requests = draw(st.lists(request, min_size=1, max_size=6))
     problem = problem_for("ragged", device, requests).masked("flat")
     Wrapped("ragged", problem, graph=True).plan(problem, **mask_of(problem)).check(problem)
 

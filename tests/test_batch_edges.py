@@ -2,13 +2,10 @@
 
 import pytest
 import torch
-from batches import DECODES, KV_FORMS, MASKS, MIXED, Batch, Capacity, Mla
-from checking import BF16, E4M3, F16, POISON, assert_no_faults, assert_same_bits, placed
-from hypothesis import given
-from hypothesis import strategies as st
-from problems import ALIBI, DEFAULT, ROPE, Variant, planned
+from batches import DECODES, MIXED, Batch, Capacity, Mla
+from checking import E4M3, F16, POISON, assert_no_faults, assert_same_bits, placed
+from problems import ALIBI, ROPE, Variant, planned
 from test_every_call import capture
-from test_sweeps import lengths, scattered, sweep
 
 kinds = pytest.mark.parametrize("kind", [Batch, Mla])
 # With the default heads of either kind, these fall in different classes of packed rows.
@@ -160,6 +157,18 @@ def test_keys_beyond_2_to_the_31_elements(target, kind, kv):
 
 
 @pytest.mark.gpu
+@pytest.mark.exclusive
+@pytest.mark.parametrize("kind, name", [("flat", "custom_mask"), ("packed", "packed_custom_mask")])
+def test_masks_beyond_2_to_the_31_elements(target, kind, name):
+    problem = Batch(target, MIXED, index=torch.int64).masked(kind)
+    mask = problem.metadata[name]
+    problem.metadata[name] = mask.new_zeros(2**31 + len(mask))
+    problem.metadata[name][2**31 :] = mask
+    problem.metadata["mask_indptr"] += 2**31
+    problem.check()
+
+
+@pytest.mark.gpu
 @kinds
 def test_nan_in_scratch_has_no_effect(target, kind):
     problem = kind(target, [*MIXED, (1, 5000), (40, 5000)])
@@ -193,58 +202,3 @@ def test_one_graph_serves_any_lengths(target, kind, kv, q):
             problems[0].arguments[name].copy_(x)
         graph.replay()
         assert_no_faults(problem, *problem.faults(results, *problem.expectation()))
-
-
-requests = st.lists(
-    st.tuples(st.integers(0, 9) | st.just(1) | st.integers(10, 150), lengths | st.integers(0, 20)),
-    min_size=1,
-    max_size=7,
-)
-page_sizes = st.integers(1, 40) | st.sampled_from([16, 64, 128, 256])
-sm_counts = st.integers(1, 300).map(lambda count: [{}, {"sm_count": count}])
-
-
-def draw_form(draw, forms):
-    batch, q = draw(requests), draw(st.sampled_from(["ragged", "ragged", "uniform", "4-D"]))
-    return {
-        "requests": batch if q == "ragged" else [(batch[0][0] or 1, n) for _, n in batch],
-        "q": q,
-        "kv": draw(st.sampled_from(forms)),
-        "page_size": draw(page_sizes),
-        "index": draw(st.sampled_from([torch.int32, torch.int64])),
-        "margin": draw(st.integers(0, 3)) if q == "ragged" else 0,
-        "max_q_len": draw(st.none() | st.integers(1, 20)),
-        "causal": draw(st.booleans()),
-    }
-
-
-@pytest.mark.parametrize(
-    "variant, modifiers",
-    [(DEFAULT, False), (DEFAULT, True), (Variant(BF16, BF16), False), (Variant(F16, E4M3), False)],
-    ids=str,
-)
-@sweep
-@given(data=st.data())
-def test_sweep(target, variant, modifiers, data):
-    torch.manual_seed(0)
-    draw = data.draw
-    group, kv_heads = draw(st.integers(1, 9)), draw(st.integers(1, 3))
-    form = draw_form(draw, KV_FORMS) | {"layout": draw(st.sampled_from(["NHD", "HND"]))}
-    p = Batch(target, heads=(group * kv_heads, kv_heads), variant=variant, **form)
-    p.q, p.k, p.v = (scattered(draw, x, 16 // x.itemsize) for x in p.inputs.values())
-    optional = {"window_left": lengths | st.integers(0, 9), "o_scale": st.just(-0.5)}
-    optional["sinks"] = st.just(p.tensor(3 * torch.randn(p.heads)))
-    if modifiers:
-        optional |= {"logits_soft_cap": st.just(2.0), "pos_encoding_mode": st.just("ALIBI")}
-    if modifiers and any(p.queries) and draw(st.booleans()):
-        p.masked(draw(st.sampled_from(MASKS)))
-    p.using(**draw(st.fixed_dictionaries({}, optional=optional))).check(draw(sm_counts))
-
-
-@sweep
-@given(data=st.data())
-def test_mla_sweep(target, data):
-    torch.manual_seed(0)
-    draw = data.draw
-    form = draw_form(draw, ["table", "list lens"]) | {"separate": draw(st.booleans())}
-    Mla(target, heads=draw(st.integers(1, 20)), **form).check(draw(sm_counts))
