@@ -151,7 +151,9 @@ for name, result, copy in zip(names, results, copies):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["decode cluster", "decode two kernels", "prefill split"])
+@pytest.mark.parametrize(
+    "name", ["decode cluster", "decode two kernels", "prefill split", "batch mixed", "mla decode"]
+)
 def test_graphs_share_no_scratch(name):
     calls = [CALLS[name]("cuda") for _ in range(2)]
     expected = [call.copy()() for call in calls]
