@@ -18,7 +18,6 @@ from checking import (
     bits,
     poisoned,
 )
-from hypothesis import strategies as st
 from problems import ALIBI, ROPE, Variant, pack_bits
 from sweeping import sweep
 from test_every_call import capture, no_waits
@@ -237,8 +236,7 @@ def test_planning_with_a_mask_then_without(device, kind, graph):
 
 @sweep
 def test_masks_of_any_sizes_are_packed_for_a_graph(draw, device):
-    request = st.tuples(st.integers(0, 9), st.integers(0, 20))
-    requests = draw(st.lists(request, min_size=1, max_size=6))
+    requests = [(draw.randint(0, 9), draw.randint(0, 20)) for _ in range(draw.randint(1, 6))]
     problem = problem_for("ragged", device, requests).masked("flat")
     Wrapped("ragged", problem, graph=True).plan(problem, **mask_of(problem)).check(problem)
 

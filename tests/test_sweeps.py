@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from batches import KV_FORMS, MASKS, Batch, Mla
 from checking import BF16, E4M3, F16, F32, describe, poisoned
-from hypothesis import strategies as st
 from problems import (
     ALIBI,
     DECODE,
@@ -24,7 +23,7 @@ from problems import (
     merge_inputs,
     pack_bits,
 )
-from sweeping import lengths, one_of, scattered, strided, sweep
+from sweeping import sweep
 from test_adapters import (
     LN2,
     WRAPPERS,
@@ -61,167 +60,162 @@ SINGLE_KERNELS = [
 ]
 few_and_many_rows = pytest.mark.parametrize("many_rows", [False, True], ids=["few", "many"])
 
-layouts = one_of("NHD", "HND")
-index_types = one_of(torch.int32, torch.int64)
-page_sizes = st.integers(1, 40) | one_of(16, 64, 128, 256)
-windows = lengths | st.integers(0, 9)
-plans = st.fixed_dictionaries(
-    {},
-    optional={
-        "splits": st.integers(1, 20),
-        "merge": one_of("cluster", "kernel"),
-        "sm_count": st.integers(1, 200),
-    },
-)
-batch_plans = st.integers(1, 300).map(lambda count: [{}, {"sm_count": count}])
+LAYOUTS, INDEX_TYPES, OUT_TYPES = ("NHD", "HND"), (torch.int32, torch.int64), (F16, BF16)
 
 
-def some_of(draw, **optional):
-    return draw(st.fixed_dictionaries({}, optional=optional))
-
-
-def scales(p, heads=0, unit=1.0):
+def scale(draw, p, heads=0, unit=1.0):
     """A float, a tensor, or a tensor of one for each of `heads`."""
-    values = one_of(0.5, 1.25, -1.0, 0.0).map(lambda value: unit * value)
-    per_head = [st.lists(values, min_size=heads, max_size=heads).map(p.tensor)] if heads else []
-    return st.one_of(values, values.map(p.tensor), *per_head)
+    values = [unit * x for x in draw.choices([0.5, 1.25, -1.0, 0.0], [4, 4, 3, 1], k=heads or 1)]
+    form = draw.one_of(values[0], values)
+    return form if form is not values and draw.flip() else p.tensor(form)
 
 
-def sinks(p):
-    return one_of(F32, F16, BF16).map(lambda dtype: p.tensor(3 * torch.randn(p.heads), dtype))
+def sinks(draw, p):
+    return p.tensor(3 * torch.randn(p.heads), draw.one_of(F32, F16, BF16))
 
 
-def draw_logits(draw, p, position, modifiers):
-    """The options that every form of attention but MLA has."""
-    optional = {"window_left": windows, "sm_scale": scales(p, unit=p.q.shape[-1] ** -0.5)}
-    if position:
-        optional |= {"rope_scale": one_of(0.5, 8.0), "rope_theta": one_of(500.0, 1e6)}
-    if not modifiers:
-        return position | some_of(draw, **optional)
-    soft_cap = {"logits_soft_cap": draw(one_of(1.0, 30.0))}
-    chosen = draw(one_of(soft_cap, ALIBI, soft_cap | ALIBI, {}))
-    return chosen | position | some_of(draw, **optional)
-
-
-def draw_heads(draw, most_group=9):
-    group, kv_heads = draw(st.integers(1, most_group)), draw(st.integers(1, 3))
+def heads(draw, most_group=9):
+    group, kv_heads = draw.randint(1, most_group), draw.randint(1, 3)
     return group * kv_heads, kv_heads
+
+
+def page_size(draw):
+    return draw.one_of(draw.randint(1, 40), draw.one_of(1, 8, 16, 64, 128, 256))
+
+
+def logit_options(draw, p, position, modifiers):
+    """Those that every form of attention but MLA has."""
+    sm_scale = scale(draw, p, unit=p.q.shape[-1] ** -0.5)
+    optional = {"window_left": draw.length() - 1, "sm_scale": sm_scale}
+    if position:
+        optional |= {"rope_scale": draw.one_of(0.5, 8.0), "rope_theta": draw.one_of(500.0, 1e6)}
+    if modifiers:
+        optional |= ALIBI | {"logits_soft_cap": draw.one_of(1.0, 30.0)}
+    return draw.some_of(**optional) | position
 
 
 @few_and_many_rows
 @pytest.mark.parametrize("variant, position, modifiers", SINGLE_KERNELS, ids=str)
 @sweep
 def test_attention(draw, target, variant, position, modifiers, many_rows):
-    few = st.integers(1, 4) if variant == FP8 else st.just(DECODE) | st.integers(1, 4)
-    queries = draw(st.integers(17, 200) if many_rows else few)
-    heads = draw_heads(draw, 9 if many_rows else 16 // (queries or 1))
-    p = Attention(target, queries, draw(lengths), heads, variant, kv_layout=draw(layouts))
-    p.q, p.k, p.v = (scattered(draw, x) for x in (p.q, p.k, p.v))
-    if draw(st.booleans()):
-        p.limited_to(draw(st.integers(0, p.keys)), draw(index_types))
-    p.using(**draw_logits(draw, p, position, modifiers))
-    p.using(**some_of(draw, k_scale=scales(p), v_scale=scales(p), sinks=sinks(p)))
+    queries = draw.randint(17, 200) if many_rows else draw.randint(1, 4)
+    if not many_rows and variant != FP8 and draw.flip():
+        queries = DECODE
+    counts = heads(draw, 9 if many_rows else 16 // (queries or 1))
+    p = Attention(target, queries, draw.length(), counts, variant, kv_layout=draw.choice(LAYOUTS))
+    p.q, p.k, p.v = map(draw.scattered, (p.q, p.k, p.v))
+    if draw.flip():
+        p.limited_to(draw.randint(0, p.keys), draw.choice(INDEX_TYPES))
+    p.using(**logit_options(draw, p, position, modifiers))
+    p.using(**draw.some_of(k_scale=scale(draw, p), v_scale=scale(draw, p), sinks=sinks(draw, p)))
     if queries is DECODE:
-        p.using(**some_of(draw, q_scale=scales(p)))
+        p.using(**draw.some_of(q_scale=scale(draw, p)))
     else:
-        per_head = {"scale_q": scales(p, p.heads), "scale_k": scales(p, p.kv_heads)}
-        p.using(**some_of(draw, **per_head, scale_v=scales(p, p.kv_heads), causal=st.just(True)))
-        if variant == FP8 or draw(st.booleans()):
-            p.using(o_dtype=draw(one_of(F16, BF16)))
+        per_head = {"scale_q": p.heads, "scale_k": p.kv_heads, "scale_v": p.kv_heads}
+        scales = {name: scale(draw, p, count) for name, count in per_head.items()}
+        p.using(**draw.some_of(**scales, causal=True))
+        if variant == FP8 or draw.flip():
+            p.using(o_dtype=draw.choice(OUT_TYPES))
+        if draw.flip():
             p.function = flashinfer_lite.single_prefill_with_kv_cache_return_lse
-        if modifiers and draw(st.booleans()):
-            mask = p.mask(draw(one_of(0.02, 0.5)))
-            if draw(st.booleans()):
-                p.using(packed_custom_mask=scattered(draw, pack_bits(mask), 1))
+        if modifiers and draw.flip():
+            mask = p.mask(draw.one_of(0.02, 0.5))
+            if draw.flip():
+                p.using(packed_custom_mask=draw.scattered(pack_bits(mask), 1))
             else:
-                p.using(custom_mask=strided(draw, mask))
-    p.check([{}, draw(plans)])
+                p.using(custom_mask=draw.strided(mask))
+    plan = {"splits": draw.randint(1, 20), "merge": draw.one_of("cluster", "kernel")}
+    p.check([{}, draw.some_of(**plan, sm_count=draw.randint(1, 200))])
 
 
-def draw_requests(draw, many_rows=True, uniform=False):
-    queries = st.integers(0, 9) | st.integers(10, 150) if many_rows else st.integers(0, 4)
-    request = st.tuples(st.just(1) | queries, lengths | st.integers(0, 20))
-    requests = draw(st.lists(request, min_size=1, max_size=7))
-    return [(max(requests)[0] or 1, keys) for _, keys in requests] if uniform else requests
+def requests(draw, many_rows=True, uniform=False):
+    def queries():
+        if many_rows:
+            return draw.one_of(1, draw.randint(0, 9), draw.randint(10, 150))
+        return draw.one_of(1, draw.randint(0, 4))
+
+    keys = [draw.length() * (draw.random() < 0.9) for _ in range(draw.randint(1, 7))]
+    common = queries() or 1
+    return [(common if uniform else queries(), count) for count in keys]
 
 
-def draw_form(draw, kv_forms, many_rows):
-    q = draw(one_of("ragged", "ragged", "uniform", "4-D"))
+def batch_form(draw, kv_forms, many_rows):
+    q = draw.one_of("ragged", "ragged", "uniform", "4-D")
     return {
-        "requests": draw_requests(draw, many_rows, q != "ragged"),
+        "requests": requests(draw, many_rows, q != "ragged"),
         "q": q,
-        "kv": draw(one_of(*kv_forms)),
-        "page_size": draw(page_sizes),
-        "margin": draw(st.integers(0, 3)) if q == "ragged" else 0,
-        "max_q_len": draw(st.none() | st.integers(1, 20)),
-        "causal": draw(st.booleans()),
+        "kv": draw.choice(kv_forms),
+        "page_size": page_size(draw),
+        "margin": draw.randint(0, 3) if q == "ragged" else 0,
+        **draw.some_of(max_q_len=draw.randint(1, 20), causal=True),
     }
 
 
 def scatter_batch(draw, p):
     """Lays the inputs out anew, and gives each index tensor its own type and strides."""
-    p.q, p.k = scattered(draw, p.q), scattered(draw, p.k)
+    p.q, p.k = draw.scattered(p.q), draw.scattered(p.k)
     if p.v is not None and not isinstance(p, Mla):
-        p.v = scattered(draw, p.v)
+        p.v = draw.scattered(p.v)
     for name, x in p.metadata.items():
         if name != "kv_layout" and x.dtype != torch.uint8:
-            x = x if x.dtype == torch.bool else x.to(draw(index_types))
-            p.metadata[name] = strided(draw, x)
+            x = x if x.dtype == torch.bool else x.to(draw.choice(INDEX_TYPES))
+            p.metadata[name] = draw.strided(x)
 
 
 @few_and_many_rows
 @pytest.mark.parametrize("variant, position, modifiers", BATCH_KERNELS, ids=str)
 @sweep
 def test_batch(draw, target, variant, position, modifiers, many_rows):
-    form = draw_form(draw, KV_FORMS, many_rows) | {"layout": draw(layouts)}
+    form = batch_form(draw, KV_FORMS, many_rows) | {"layout": draw.choice(LAYOUTS)}
     may_stack = "ragged" not in form["kv"] and variant.dim == variant.value_dim
-    form["stacked"] = may_stack and draw(st.booleans())
-    p = Batch(target, heads=draw_heads(draw), variant=variant, **form)
-    if modifiers and any(p.queries) and draw(st.booleans()):
-        p.masked(draw(one_of(*MASKS)))
+    p = Batch(target, heads=heads(draw), variant=variant, stacked=may_stack and draw.flip(), **form)
+    if modifiers and any(p.queries) and draw.flip():
+        p.masked(draw.choice(MASKS))
     scatter_batch(draw, p)
-    per_head = {"q_scale": scales(p, p.heads), "k_scale": scales(p, p.kv_heads)}
-    p.using(**some_of(draw, **per_head, v_scale=scales(p, p.kv_heads), o_scale=scales(p)))
-    p.using(**some_of(draw, sinks=sinks(p), o_dtype=one_of(F16, BF16)))
-    p.using(**draw_logits(draw, p, position, modifiers)).check(draw(batch_plans))
+    per_head = {"q_scale": p.heads, "k_scale": p.kv_heads, "v_scale": p.kv_heads, "o_scale": 0}
+    scales = {name: scale(draw, p, count) for name, count in per_head.items()}
+    p.using(**draw.some_of(**scales, sinks=sinks(draw, p), o_dtype=draw.choice(OUT_TYPES)))
+    p.using(**logit_options(draw, p, position, modifiers))
+    p.check([{}, {"sm_count": draw.randint(1, 300)}])
 
 
 @pytest.mark.parametrize("many_heads", [False, True], ids=["few", "many"])
 @pytest.mark.parametrize("dtype", [F16, BF16], ids=describe)
 @sweep
 def test_mla(draw, target, dtype, many_heads):
-    heads = draw(st.integers(21, 130) if many_heads else st.integers(1, 20))
-    form = draw_form(draw, ["table", "list lens"], many_rows=not many_heads)
-    p = Mla(target, heads=heads, dtype=dtype, separate=draw(st.booleans()), **form)
+    count = draw.randint(21, 130) if many_heads else draw.randint(1, 20)
+    form = batch_form(draw, ["table", "list lens"], many_rows=not many_heads)
+    p = Mla(target, heads=count, dtype=dtype, separate=draw.flip(), **form)
     scatter_batch(draw, p)
-    p.using(**some_of(draw, sm_scale=scales(p, unit=0.04), v_scale=scales(p), sinks=sinks(p)))
-    p.check(draw(batch_plans))
+    scales = {"sm_scale": scale(draw, p, unit=0.04), "v_scale": scale(draw, p)}
+    p.using(**draw.some_of(**scales, sinks=sinks(draw, p)))
+    p.check([{}, {"sm_count": draw.randint(1, 300)}])
 
 
 @pytest.mark.parametrize("graph", [False, True], ids=["eager", "buffers"])
 @pytest.mark.parametrize("kind", WRAPPERS)
 @sweep
 def test_wrappers(draw, device, kind, graph):
-    form = {"page_size": draw(page_sizes), "index": draw(index_types)}
+    form = {"page_size": page_size(draw)}
     if kind != "decode":
-        form |= {"causal": draw(st.booleans()), "margin": draw(st.integers(0, 2))}
+        form |= {"causal": draw.flip(), "margin": draw.randint(0, 2)}
     if kind == "mla":
-        p = problem_for(kind, device, draw_requests(draw), heads=draw(st.integers(1, 20)), **form)
-        p.using(**some_of(draw, sm_scale=scales(p, unit=0.04)))
+        p = problem_for(kind, device, requests(draw), heads=draw.randint(1, 20), **form)
+        p.using(sm_scale=scale(draw, p, unit=0.04))
     else:
-        variant, position, modifiers = draw(one_of(*BATCH_KERNELS[:5]))
-        form |= {"heads": draw_heads(draw), "variant": variant, "layout": draw(layouts)}
-        form["stacked"] = kind != "ragged" and draw(st.booleans())
-        p = problem_for(kind, device, draw_requests(draw), **form)
-        p.using(**draw_logits(draw, p, position, modifiers))
-        p.using(**some_of(draw, q_scale=scales(p), k_scale=scales(p), v_scale=scales(p)))
+        variant, position, modifiers = draw.choice(BATCH_KERNELS[:5])
+        form |= {"heads": heads(draw), "variant": variant, "layout": draw.choice(LAYOUTS)}
+        form["stacked"] = kind != "ragged" and draw.flip()
+        p = problem_for(kind, device, requests(draw), **form)
+        p.using(**logit_options(draw, p, position, modifiers))
+        p.using(**draw.some_of(**{f"{x}_scale": scale(draw, p) for x in "qkv"}))
     if kind != "ragged":
-        p.using(**some_of(draw, sinks=sinks(p)))
+        p.using(**draw.some_of(sinks=sinks(draw, p)))
     scatter_batch(draw, p)
     wrapped, mask = Wrapped(kind, p, graph), {}
-    if kind in ("paged", "ragged") and modifiers and not graph and draw(st.booleans()):
-        mask = mask_of(p.masked("flat"), packed=draw(st.booleans()))
-    wrapped.plan(p, on_host(p) if draw(st.booleans()) else None, **mask)
+    if kind in ("paged", "ragged") and modifiers and not graph:
+        mask = mask_of(p.masked("flat"), packed=draw.flip())
+    wrapped.plan(p, on_host(p) if draw.flip() else None, **mask)
     p.run = lambda **outputs: wrapped.run(p, **outputs)
     p.check()
 
@@ -229,15 +223,13 @@ def test_wrappers(draw, device, kind, graph):
 @pytest.mark.parametrize("function", ["decode", "ragged decode", "tree decode", "context"])
 @sweep
 def test_trtllm(draw, device, function):
-    uniform, layout = function in ("decode", "tree decode"), draw(layouts)
-    form = {"page_size": draw(page_sizes), "stacked": draw(st.booleans()), "layout": layout}
+    uniform, layout = function in ("decode", "tree decode"), draw.choice(LAYOUTS)
+    form = {"page_size": page_size(draw), "stacked": draw.flip(), "layout": layout}
     form |= {"q": "uniform" if uniform else "ragged", "causal": True}
-    variant = DEFAULT if "tree" in function else draw(one_of(DEFAULT, Variant(F16, E4M3)))
-    requests = draw_requests(draw, function != "decode", uniform)
-    p = Batch(device, requests, draw_heads(draw), variant, **form)
-    p.using(**some_of(draw, window_left=windows, sinks=sinks(p)))
-    options = {name: p.options[name] for name in p.options.keys() & {"window_left", "sinks"}}
-    p.using(sm_scale=draw(scales(p, unit=0.1)), v_scale=draw(scales(p)))
+    variant = DEFAULT if "tree" in function else draw.one_of(DEFAULT, Variant(F16, E4M3))
+    p = Batch(device, requests(draw, function != "decode", uniform), heads(draw), variant, **form)
+    options = draw.some_of(window_left=draw.length() - 1, sinks=sinks(draw, p))
+    p.using(**options, sm_scale=scale(draw, p, unit=0.1), v_scale=scale(draw, p))
     options |= {"bmm1_scale": p.options["sm_scale"], "bmm2_scale": p.options["v_scale"]}
     if function == "tree decode":
         tree = p.masked("packed tree").metadata["tree_mask"]
@@ -246,7 +238,7 @@ def test_trtllm(draw, device, function):
     if uniform:
         options["q_len_per_req"] = p.queries[0]
     elif function == "context":
-        options["causal"] = p.options["causal"] = draw(st.booleans())
+        options["causal"] = p.options["causal"] = draw.flip()
     else:
         options["cum_seq_lens_q"] = p.metadata["q_indptr"]
     call = trtllm_context if function == "context" else trtllm_decode
@@ -257,11 +249,11 @@ def test_trtllm(draw, device, function):
 @pytest.mark.parametrize("dtype", [BF16, E4M3], ids=describe)
 @sweep
 def test_deepseek(draw, device, dtype):
-    requests = [(draw(st.integers(33, 300)), draw(lengths))] * draw(st.integers(1, 3))
-    form = {"q": "4-D", "kv": "padded", "causal": True, "o_dtype": draw(one_of(BF16, F16))}
-    p = Batch(device, requests, draw_heads(draw, 2), Variant(dtype, dtype, 192), **form)
+    sizes = [(draw.randint(33, 300), draw.length())] * draw.randint(1, 3)
+    form = {"q": "4-D", "kv": "padded", "causal": True, "o_dtype": draw.choice(OUT_TYPES)}
+    p = Batch(device, sizes, heads(draw, 2), Variant(dtype, dtype, 192), **form)
     scatter_batch(draw, p)
-    p.using(sm_scale=draw(scales(p, unit=0.07)), v_scale=draw(scales(p)))
+    p.using(sm_scale=scale(draw, p, unit=0.07), v_scale=scale(draw, p))
 
     def run(out, lse):
         pairs = poisoned((*lse.shape, 2), F32, device)
@@ -276,31 +268,31 @@ def test_deepseek(draw, device, dtype):
 @pytest.mark.parametrize("name", NORMS)
 @sweep
 def test_norms(draw, device, name):
-    width = draw(st.integers(1, 300) | st.integers(1, 2200).map(lambda n: 8 * n))
-    shape = (*draw(st.lists(st.integers(1, 5), max_size=3)), width)
-    optional = {"eps": one_of(1e-5, 0.5)}
+    width = draw.one_of(draw.randint(1, 300), 8 * draw.randint(1, 2200))
+    shape = (*(draw.randint(1, 5) for _ in range(draw.randint(0, 3))), width)
+    optional = {"eps": draw.one_of(1e-5, 0.5)}
     if "quant" in name:
-        values = one_of(1.0, -0.5, 2e-3)
-        optional["scale"] = values | values.map(lambda value: torch.tensor(value, device=device))
-    problem = Norm(name, device, shape, draw(one_of(*NORM_TYPES)), **some_of(draw, **optional))
-    unit = draw(one_of(16, 8, 1, None))
+        value = draw.one_of(1.0, -0.5, 2e-3)
+        optional["scale"] = draw.one_of(value, torch.tensor(value, device=device))
+    problem = Norm(name, device, shape, draw.choice(NORM_TYPES), **draw.some_of(**optional))
+    unit = draw.one_of(16, 8, 1, None)
     for argument, x in problem.arguments.items():
         if isinstance(x, torch.Tensor) and x.dim():
-            problem.arguments[argument] = scattered(draw, x, unit) if unit else strided(draw, x)
+            problem.arguments[argument] = draw.scattered(x, unit) if unit else draw.strided(x)
     problem.check()
 
 
 @pytest.mark.parametrize("name", MERGES)
 @sweep
 def test_merges(draw, device, name):
-    tokens, parts, heads = (draw(st.integers(1, most)) for most in (9, 40, 5))
-    dim = draw(st.integers(1, 300) | st.integers(1, 80).map(lambda n: 8 * n))
-    shape = tokens, parts if name == "merge_states" else 2, heads, dim
-    v, s = merge_inputs(device, shape, draw(one_of(F16, BF16, F32)))
+    parts = draw.randint(1, 40) if name == "merge_states" else 2
+    dim = draw.one_of(draw.randint(1, 300), 8 * draw.randint(1, 80))
+    shape = draw.randint(1, 9), parts, draw.randint(1, 5), dim
+    v, s = merge_inputs(device, shape, draw.one_of(F16, BF16, F32))
     mask = None
-    if name == "merge_state_in_place" and draw(st.booleans()):
-        mask = strided(draw, (torch.rand(tokens) < 0.5).to(device))
-    elif draw(st.booleans()):
+    if name == "merge_state_in_place" and draw.flip():
+        mask = draw.strided((torch.rand(len(v)) < 0.5).to(device))
+    elif draw.flip():
         empty = (torch.rand(s.shape) < 0.5).to(device)
         v.masked_fill_(empty[..., None], torch.nan), s.masked_fill_(empty, -torch.inf)
-    check_merge(name, scattered(draw, v, draw(one_of(8, 1))), strided(draw, s), mask)
+    check_merge(name, draw.scattered(v, draw.one_of(8, 1)), draw.strided(s), mask)
