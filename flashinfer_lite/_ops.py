@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 from . import _native
 from ._native import FUSED_ADD, QUANT
@@ -26,6 +27,7 @@ _KINDS: dict[str, tuple[str, Any, str]] = {
     "tensor": ("Tensor", (Tensor,), "a torch.Tensor"),
     "activation": ("Tensor", (Tensor,), "a torch.Tensor"),
     "written": ("Tensor({name}!)", (Tensor,), "a torch.Tensor"),
+    "updated": ("Tensor({name}!)", (Tensor,), "a torch.Tensor"),
     "scale": ("Scalar", (Tensor, *_NUMBERS), "a float or a float32 tensor"),
     "float": ("Scalar", _NUMBERS, "a float"),
     "int": ("SymInt", (int, torch.SymInt), "an int"),
@@ -35,6 +37,30 @@ _KINDS: dict[str, tuple[str, Any, str]] = {
 }
 
 _library = torch.library.Library("flashinfer_lite", "DEF")
+
+
+def _register(name: str, schema: list[str], returns: str, **kernels: Callable) -> Callable:
+    tags = torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag
+    _library.define(f"{name}({', '.join(schema)}) -> {returns}", tags=tags)
+    for dispatch_key, kernel in kernels.items():
+        _library.impl(name, kernel, dispatch_key)
+    return getattr(torch.ops.flashinfer_lite, name).default
+
+
+def _has_unsafe_offset(written: Tensor | None) -> bool:
+    """Whether Inductor could put an operator's writes to this tensor elsewhere in its storage.
+
+    In rebuilding a view it reads a symbolic offset as 0, and counts the offset of a graph's input
+    twice (seen in torch 2.11 and 2.14). Only while a graph is being functionalised can one tell an
+    input that is a view from a view of an input.
+    """
+    if not isinstance(written, FunctionalTensor):
+        return False
+    from torch._higher_order_ops.auto_functionalize import get_base
+
+    base = get_base(written)
+    offsets = written.storage_offset(), (written if base is None else base).storage_offset()
+    return not all(isinstance(offset, int) for offset in offsets) or offsets[1] != 0
 
 
 def _define(
@@ -51,30 +77,47 @@ def _define(
         for kind, parameter in zip(words[::2], words[1::2], strict=True)
     )
     count, function = len(parameters), function or name
-    scale_places = [place for place, (_, kind, _) in enumerate(parameters) if kind == "scale"]
+    scales, written, updated = (
+        [place for place, (_, kind, _) in enumerate(parameters) if kind == wanted]
+        for wanted in ("scale", "written", "updated")
+    )
     schema = [
         f"{_KINDS[kind][0].format(name=parameter)}{'?' * optional} {parameter}"
         for parameter, kind, optional in parameters
     ]
-    schema += [f"Tensor? {parameters[place][0]}_tensor" for place in scale_places]
+    schema += [f"Tensor? {parameters[place][0]}_tensor" for place in scales]
 
     def run(*arguments: Any) -> Any:
-        values = list(arguments[:count])
-        for place, tensor in zip(scale_places, arguments[count:], strict=True):
-            if tensor is not None:
+        values, extras = list(arguments[:count]), iter(arguments[count:])
+        for place in scales:
+            if (tensor := next(extras)) is not None:
                 values[place] = tensor
+        for place in updated:
+            if (old := next(extras)) is not None and old.data_ptr() != values[place].data_ptr():
+                values[place].copy_(old)
         returned = getattr(_native, function)(*values)
         return returned if results else None
 
-    _library.define(
-        f"{name}({', '.join(schema)}) -> {'(Tensor, Tensor)' if results else '()'}",
-        tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag),
-    )
-    _library.impl(name, run, "CPU")
-    _library.impl(name, run, "CUDA")
+    def write_safely(*arguments: Any) -> None:
+        """Steers around what Inductor gets wrong about views that an operator writes.
+
+        Where it copies a view first, it may copy from the wrong offset. So what is updated is also
+        passed to be read, and `run` fills in the old values unless the two are the same memory.
+        """
+        values = list(arguments)
+        moved = [place for place in written + updated if _has_unsafe_offset(values[place])]
+        for place in moved:
+            values[place] = torch.empty_like(arguments[place])
+        launch(*values, *(arguments[place] for place in updated))
+        for place in moved:
+            arguments[place].copy_(values[place])
+
     if results:
-        _library.impl(name, results, "Meta")
-    operator = getattr(torch.ops.flashinfer_lite, name).default
+        operator = _register(name, schema, "(Tensor, Tensor)", CPU=run, CUDA=run, Meta=results)
+    else:
+        old_values = [f"Tensor? old_{parameters[place][0]}" for place in updated]
+        launch = _register(f"launch_{name}", schema + old_values, "()", CPU=run, CUDA=run)
+        operator = _register(name, schema, "()", CompositeImplicitAutograd=write_safely)
 
     def trace(*arguments: Any) -> Any:
         values, scale_tensors = [], []
@@ -99,7 +142,8 @@ def _checked(name: str, kind: str, value: Any) -> Any:
         shown = "a tensor" if isinstance(value, Tensor) else repr(value)
         raise TypeError(f"{name} is {shown} ({type(value).__name__}); expected {expected}")
     # A compiled graph runs with grad mode off, where the binding would accept this.
-    if kind in ("activation", "written") and value.requires_grad and torch.is_grad_enabled():
+    is_activation = kind in ("activation", "written", "updated")
+    if is_activation and value.requires_grad and torch.is_grad_enabled():
         raise ValueError(
             f"{name} requires grad, but these kernels are for inference; expected a call under "
             "torch.no_grad() or torch.inference_mode()"
@@ -138,11 +182,11 @@ _mla_attention = _define(
     bool? causal, scale? sm_scale, scale? v_scale, tensor? sinks, {_RESULTS}""",
 )
 _norm = _define(
-    "norm", f"int form, activation input, written? residual, {_NORM}, written out, bool? enable_pdl"
+    "norm", f"int form, activation input, updated? residual, {_NORM}, written out, bool? enable_pdl"
 )
 _norm_in_place = _define(
     "norm_in_place",
-    f"int form, written input, written residual, {_NORM}, tensor? out, bool? enable_pdl",
+    f"int form, updated input, updated residual, {_NORM}, tensor? out, bool? enable_pdl",
     function="norm",
 )
 merge_state = _define(
@@ -151,7 +195,7 @@ merge_state = _define(
 merge_states = _define("merge_states", "activation v, activation s", results=_merged)
 merge_state_in_place = _define(
     "merge_state_in_place",
-    "written v, written s, activation v_other, activation s_other, tensor? mask",
+    "updated v, updated s, activation v_other, activation s_other, tensor? mask",
 )
 
 

@@ -3,6 +3,7 @@
 Inductor takes seconds for a graph of any size, so each graph here holds every operator.
 """
 
+import functools
 import re
 from unittest.mock import Mock
 
@@ -50,7 +51,8 @@ class Layer(torch.nn.Module):
         fl.fused_add_rmsnorm(x, residual, weight, 1e-5)
         q, k, v = (x @ self.qkv).view(tokens, 12, 128).split([8, 2, 2], 1)
         fl.rmsnorm(q, self.head, out=q)
-        k = fl.gemma_rmsnorm(k, self.head)
+        fl.gemma_rmsnorm(k, self.head, out=k)
+        v = fl.rmsnorm(v, self.head)
         new = fl.single_prefill_with_kv_cache_return_lse(q, k, v, causal=True, k_scale=scale)
         old = fl.single_prefill_with_kv_cache(
             q, *cache.unbind(1), window_left=2 * tokens, v_scale=1 / tokens, return_lse=True
@@ -99,8 +101,14 @@ def test_inductor_compiles_once_for_any_lengths_and_copies_nothing(device):
     layer = Layer(device)
     compiled = torch.compile(layer, fullgraph=True, dynamic=True)
     _, [code] = run_and_get_code(assert_like_eager, compiled, layer, layer_inputs(device, 5, 40))
-    assert set(re.findall(r"torch\.ops\.flashinfer_lite\.(\w+)\.default\(", code)) == OPERATORS
+    assert (
+        set(re.findall(r"torch\.ops\.flashinfer_lite\.(?:launch_)?(\w+)\.default\(", code))
+        == OPERATORS
+    )
     assert_only_calls(code)
+    # An operator would itself copy what it updates, if its old values were in another buffer.
+    updates = re.findall(r"launch_norm_in_place.default\(\d, (\w+, \w+),.* (\w+, \w+)\)", code)
+    assert len(updates) == 2 and all(new == old for new, old in updates)
     with torch.compiler.set_stance("fail_on_recompile"):
         for tokens, keys in (3, 7), (37, 300):
             assert_like_eager(compiled, layer, layer_inputs(device, tokens, keys))
@@ -189,6 +197,27 @@ def test_given_outputs_are_written_where_they_are(device):
     assert_only_calls(code)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_writes_to_views_land_in_the_right_place(dynamic):
+    """Inductor gets each of these wrong for an operator that merely declares what it writes."""
+
+    def step(whole, tail, even, odd, weight):
+        fl.rmsnorm(whole[0], weight, out=whole[1])
+        fl.fused_add_rmsnorm(whole[2], whole[3], weight)
+        fl.rmsnorm(tail[:1], weight, out=tail[1:2])
+        fl.fused_add_rmsnorm(even, odd, weight)
+        x, residual = whole[4].clone(), tail[2].clone()
+        fl.fused_add_rmsnorm(x, residual, weight)
+        return x + residual
+
+    def run(function, whole, padded, pairs, weight):
+        return [function(whole, padded[1:], *pairs.unbind(1), weight)]
+
+    inputs = [torch.randn(shape) for shape in [(5, 3, 8), (7, 3, 8), (4, 2, 8), (8,)]]
+    compiled = torch.compile(step, fullgraph=True, dynamic=dynamic)
+    assert_like_eager(functools.partial(run, compiled), functools.partial(run, step), inputs)
+
+
 class Served(torch.nn.Module):
     """A wrapper of each kind. Dynamo takes an int that it finds on a module for a constant."""
 
@@ -267,12 +296,18 @@ def test_opcheck(device):
     with Recorder() as recorder:
         module(*inputs)
     first_calls = dict(reversed(recorder.calls))  # These have no fp8, which opcheck cannot compare.
-    assert {operator.name().partition("::")[2] for operator in first_calls} == OPERATORS
+    names = {operator.name().partition("::")[2] for operator in first_calls}
+    assert {name.removeprefix("launch_") for name in names} == OPERATORS
     for operator, arguments in first_calls.items():
         for x, parameter in zip(arguments, operator._schema.arguments, strict=True):
             if x is not None and parameter.is_write and parameter.name in ("out", "lse"):
                 bits(x).zero_()  # It was just allocated, and may hold NaN.
         torch.library.opcheck(operator, arguments)
+        # That is what a graph is lowered to. Traced graphs hold this one.
+        traced = getattr(
+            torch.ops.flashinfer_lite, operator.__name__.split(".")[0].removeprefix("launch_")
+        ).default
+        torch.library.opcheck(traced, arguments[: len(traced._schema.arguments)])
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
