@@ -52,7 +52,12 @@ class Batch(Attention):
     """
 
     function = staticmethod(flashinfer_lite.batch_attention)
-    default_plans = [{}, {"sm_count": 2}, {"sm_count": 7}, {"sm_count": 300}]
+    # The last two give pairs of blocks to long queries, and a fixed grid to short uniform ones.
+    default_plans = [
+        *({"sm_count": count} for count in (0, 2, 7, 300)),
+        {"splits": 3, "merge": "kernel"},
+        {"splits": 4, "merge": "cluster"},
+    ]
 
     def __init__(
         self,

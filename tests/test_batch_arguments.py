@@ -173,4 +173,4 @@ torch.cuda.synchronize()
     assert result.returncode != 0, "nothing failed"
     # An assert or a trap, and not the illegal address of a stray read.
     errors = "device-side assert|launch failure|illegal instruction"
-    assert re.search(f"CUDA error: .*({errors})", result.stderr), result.stderr[-600:]
+    assert re.search(f"CUDA error.*({errors})", result.stderr), result.stderr[-600:]

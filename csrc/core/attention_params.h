@@ -36,8 +36,13 @@ struct Indices {
 
   explicit FIL_HOST_DEVICE operator bool() const { return data != nullptr; }
 
-  FIL_HOST_DEVICE Index at_or(int index, uint32_t when_absent) const {
-    const auto* words = reinterpret_cast<const volatile uint32_t*>(data + int64_t{index} * stride);
+  FIL_HOST_DEVICE Indices only_if(bool is_needed) const {
+    return {is_needed ? data : nullptr, stride, is_needed && is_int64};
+  }
+
+  FIL_HOST_DEVICE Index at_or(uint32_t index, uint32_t when_absent) const {
+    const auto* words =
+        reinterpret_cast<const volatile uint32_t*>(data + uint64_t{index} * uint32_t(stride));
     Index value{when_absent};
     if (data) value.low = words[0];
     if (is_int64) value.high = words[1];

@@ -13,6 +13,7 @@ struct KvPages {
   Indices table;
   int64_t table_row_stride = 0;  // In bytes. A page list is one row that all requests share.
   FastDivisor size;              // Slots of a page.
+  int entry_slots = 1;           // What a request's kv_start counts in.
   int count = 1;
   int64_t k_stride = 0, v_stride = 0, tail_stride = 0;  // In bytes.
 };
@@ -26,8 +27,20 @@ struct ShareRule {
   FastDivisor pass_rows;  // The rows of a KV head that they take together.
   int granule_log2 = 0;   // Of keys. Costs are counted in granules.
   int overhead = 0;       // The cost of starting on a request.
-  int shortest = 1;       // The least cost that is worth a share.
+  int shortest_log2 = 0;  // Of the least cost that is worth a share.
 };
+
+// A tile whose keys were cut, for the block of the last kernel that goes with one of its splits.
+struct alignas(16) MergeTask {
+  RowTile tile;
+  int splits, first_state, first_helper, q_start;
+
+  bool operator==(const MergeTask&) const = default;
+};
+
+FIL_HOST_DEVICE MergeTask merge_task(const Work& work) {
+  return {work.tile, work.splits, work.first_state, work.first_helper, work.request.q_start};
+}
 
 struct WorkList;
 
@@ -38,14 +51,16 @@ struct Batch {
   // A request's part of a table's row or, without a table, of a page's slots. The default is all.
   Indices kv_begins, kv_ends;
   int kv_extent = 0;
-  Indices kv_lens, last_page_len;  // At most one. Without either, the keys fill that part.
+  Indices kv_lens;                // Without it, the keys fill that part.
+  bool counts_last_page = false;  // kv_lens has the keys of the last page alone.
   KvPages pages;
+  FastDivisor request_items;  // Under a fixed grid.
   ShareRule share;
   WorkList* list = nullptr;
   // What the last kernel merges: one entry for each block of the shares, then those of the list.
-  Work* merges = nullptr;
+  MergeTask* merges = nullptr;
   int share_merges = 0, list_merges = 0;
-  int first_list_state = 0;
+  int first_list_state = 0, states = 0;
   bool overlaps_list = false;  // The shares start beside the list's kernel, and end after it.
 
   // What each request lies beyond the end of the one before, when q has an axis for requests.
@@ -68,9 +83,10 @@ using ParamsFor = std::conditional_t<kBatched, BatchParams, AttentionParams>;
 // last kernel reports it.
 inline constexpr int kBadRequest = -1;
 
-FIL_HOST_DEVICE bool mask_covers(const BatchParams& params, uint64_t start, Request request) {
+FIL_HOST_DEVICE bool mask_covers(const BatchParams& params, Request request) {
   const Batch& batch = params.batch;
-  if (!batch.mask_indptr) return !params.mask.data || request.q_len <= batch.mask_extent;
+  if (!batch.mask_indptr) return request.q_len <= batch.mask_extent;
+  const uint64_t start = batch.mask_indptr.at_or(request.index, 0);
   const bool is_negative = !batch.mask_indptr.is_int64 && start > INT32_MAX;
   return !is_negative && start <= uint64_t(batch.mask_extent) &&
          int64_t{request.q_len} * request.kv_len <=
@@ -81,22 +97,28 @@ FIL_HOST_DEVICE bool mask_covers(const BatchParams& params, uint64_t start, Requ
 FIL_HOST_DEVICE Request load_request(const BatchParams& params, int index) {
   const Batch& batch = params.batch;
   if (index >= batch.size) return {};
-  const uint64_t q_begin = batch.q_indptr.at_or(index, index * batch.request_tokens);
-  const uint64_t q_end = batch.q_indptr.at_or(index + 1, (index + 1) * batch.request_tokens);
-  const uint64_t begin = batch.kv_begins.at_or(index, 0);
-  const uint64_t end = batch.kv_ends.at_or(index, batch.kv_extent);
-  const uint64_t given = batch.kv_lens.at_or(index, 0);
-  const uint32_t unit = batch.pages.table ? batch.pages.size.value() : 1;
-  const uint64_t last = batch.last_page_len.at_or(index, unit);
-  const uint64_t mask_start = batch.mask_indptr.at_or(index, 0);
+  const uint32_t unit = batch.pages.entry_slots;
+  const Index q_begin = batch.q_indptr.at_or(index, index * batch.request_tokens);
+  const Index q_end = batch.q_indptr.at_or(index + 1, (index + 1) * batch.request_tokens);
+  const Index begin = batch.kv_begins.at_or(index, 0);
+  const Index end = batch.kv_ends.at_or(index, batch.kv_extent);
+  const Index length = batch.kv_lens.at_or(index, unit);
 
-  const uint64_t room = uint64_t{uint32_t(end - begin)} * unit;
-  const uint64_t kv_len = batch.kv_lens ? given : room > 0 ? room - unit + last : 0;
-  const Request request{int(q_end - q_begin), int(kv_len), index, int(q_begin), int(begin)};
-  const bool is_valid = q_begin <= q_end && q_end <= uint32_t(params.q_len) && begin <= end &&
-                        end <= uint32_t(batch.kv_extent) && (last <= unit || room == 0) &&
-                        kv_len <= room && kv_len < kMaxExtent;
-  return is_valid && mask_covers(params, mask_start, request) ? request : Request{kBadRequest};
+  const uint32_t units = end.low - begin.low;
+  const bool is_whole = batch.kv_lens && !batch.counts_last_page;
+  const uint64_t kv_len = is_whole    ? length.low
+                          : units > 0 ? uint64_t{units - 1} * unit + length.low
+                                      : 0;
+  const Request request{int(q_end.low - q_begin.low), int(kv_len), index, int(q_begin.low),
+                        int(begin.low)};
+  // Without short circuits, whose branches would make the loads wait for each other.
+  const bool is_valid = ((q_begin.high | q_end.high | begin.high | end.high | length.high) == 0) &
+                        (q_begin.low <= q_end.low) & (q_end.low <= uint32_t(params.q_len)) &
+                        (begin.low <= end.low) & (end.low <= uint32_t(batch.kv_extent)) &
+                        (kv_len <= uint64_t{units} * unit) &
+                        (kv_len <= uint32_t(params.kv_capacity));
+  return is_valid && (!params.mask.data || mask_covers(params, request)) ? request
+                                                                         : Request{kBadRequest};
 }
 
 FIL_HOST_DEVICE int rows_of(const AttentionParams& params, Request request) {
@@ -115,7 +137,7 @@ FIL_HOST_DEVICE bool holds(const KvPages& pages, KeyPlace place) {
 
 FIL_HOST_DEVICE KeyPlace origin_of(const KvPages& pages, Request request) {
   if (pages.table) return {};
-  return {{uint32_t(min_of(request.index, pages.count - 1))}, request.kv_start};
+  return {{uint32_t(min_of(request.index, pages.count - 1))}, request.kv_start * pages.entry_slots};
 }
 
 FIL_HOST_DEVICE Indices table_of(const KvPages& pages, Request request) {

@@ -1,7 +1,7 @@
 // The pass that widens fp8 and applies RoPE once, ahead of an attention kernel that does neither.
 #pragma once
 
-#include "core/attention_params.h"
+#include "core/batch.h"
 #include "core/variant.h"
 
 namespace flashinfer_lite {
@@ -18,17 +18,26 @@ FIL_HOST_DEVICE constexpr DType converted_type(AttentionVariant variant) {
 // A thread takes this many adjacent elements from each half of a row.
 FIL_HOST_DEVICE constexpr int convert_width(int dim) { return dim % 16 == 0 ? 8 : 4; }
 
-// Tokens that come in runs, as those of a padded batch do. The default is a single run.
-struct TokenRuns {
-  FastDivisor length{kMaxExtent};
-  int64_t gap = 0;  // Bytes that the start of each run lies beyond the end of the one before.
-};
-
+template <class Params>
 struct ConvertParams {
-  AttentionParams source;
+  Params source;
   HeadRows q, k, v;   // Where each goes.
   int block_ends[3];  // Blocks take Q, then K, then V. One that stays as it is has none.
-  TokenRuns runs[3];  // Of the sources.
+  // In a batch, the requests share each tensor's blocks evenly, and keys go to these pages.
+  KvPages pages;
+  int fewest_rows;  // Shorter requests are skipped.
 };
+
+// Pages without a table that have a slot for every key that a batch's metadata can name, at a place
+// that follows from its request alone. The planner makes sure that they are not too many.
+inline KvPages gathered_pages(const Batch& batch) {
+  const KvPages& pages = batch.pages;
+  const bool is_list = pages.table && batch.kv_begins;
+  return {.size = FastDivisor(batch.kv_extent * pages.entry_slots),
+          .entry_slots = pages.entry_slots,
+          .count = !pages.table ? pages.count
+                   : is_list    ? 1
+                                : batch.size};
+}
 
 }  // namespace flashinfer_lite

@@ -16,7 +16,10 @@ class FastDivisor {
   FIL_HOST_DEVICE explicit FastDivisor(int divisor)
       : divisor_(divisor),
         shift_(31 + bit_width(divisor - 1)),
-        multiplier_(uint32_t(ceil_div<uint64_t>(uint64_t{1} << shift_, divisor))) {}
+        multiplier_(uint32_t(double(uint64_t{1} << shift_) / divisor)) {
+    // Rounds up. A kernel would take several times as long over a 64-bit integer division.
+    multiplier_ += uint64_t{multiplier_} * divisor < uint64_t{1} << shift_;
+  }
 
   FIL_HOST_DEVICE int value() const { return divisor_; }
 

@@ -14,7 +14,7 @@ inline constexpr int kItemCost = 128;  // Costs are in the time of one key, fitt
 
 // The work before it is split.
 struct UnsplitWork {
-  int blocks;
+  int row_tiles, blocks;
   int longest_keys, shortest_keys;  // That a block sees.
   int key_bytes;                    // Of one key and its value.
 
@@ -32,8 +32,9 @@ FIL_HOST_DEVICE UnsplitWork unsplit_work(const AttentionParams& params, Request 
         .size();
   };
   const int first = keys_from(0), last = keys_from(request.q_len - tile_tokens);
-  return {ceil_div(request.q_len * params.group.value(), tile_rows) * params.kv_heads * slices,
-          max_of(first, last), min_of(first, last), key_bytes};
+  const int row_tiles = ceil_div(request.q_len * params.group.value(), tile_rows);
+  return {row_tiles, row_tiles * params.kv_heads * slices, max_of(first, last), min_of(first, last),
+          key_bytes};
 }
 
 // Time is arithmetic, and splits must save more of it than their merge costs. `workers` items run
@@ -61,8 +62,9 @@ FIL_HOST_DEVICE int splits_for_arithmetic(const UnsplitWork& work, int workers, 
 
 // A section has the most KV heads whose keys stay in L2 together, but no fewer than `fewest_items`
 // items.
-FIL_HOST_DEVICE ItemGrid item_grid(int kv_heads, int row_tiles, const UnsplitWork& work, int splits,
+FIL_HOST_DEVICE ItemGrid item_grid(int kv_heads, const UnsplitWork& work, int splits,
                                    int fewest_items, int l2_bytes) {
+  const int row_tiles = work.row_tiles;
   const int64_t reused_bytes = row_tiles > 1 ? int64_t{work.longest_keys} * work.key_bytes : 0;
   const int l2_share = l2_bytes / 2;  // Each of its two partitions may hold a copy.
   const int fewest_heads = max_of(ceil_div(fewest_items, row_tiles * splits), 1);

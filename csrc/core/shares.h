@@ -36,24 +36,32 @@ FIL_HOST_DEVICE ShareCost share_cost(const BatchParams& params, Request request)
   return {passes, passes * pass_cost(params, request)};
 }
 
-// Where the shares of a given total cost begin.
+// Exact for a dividend below 2^20, in a sixth of a division's instructions.
+FIL_HOST_DEVICE uint32_t small_quotient(uint32_t dividend, uint32_t divisor) {
+  return uint32_t((dividend + 0.5f) * fast_reciprocal(divisor));
+}
+
+// Where the shares of a given total cost begin: share * total / count, rounded down.
 class ShareCuts {
  public:
   ShareCuts() = default;
 
   FIL_HOST_DEVICE ShareCuts(const ShareRule& rule, ShareCost cost) : total_(cost.total) {
-    const uint32_t most = clamp_to<uint32_t>(total_ / rule.shortest, 1, rule.shares);
+    const uint32_t most = clamp_to<uint32_t>(total_ >> rule.shortest_log2, 1, rule.shares);
     // If the passes are equally long, this many shares cut each of them alike, or none at all.
-    const uint32_t passes = max_of(cost.passes, 1u);
+    const uint32_t passes = clamp_to(cost.passes, 1u, 1u << 19);
+    const uint32_t each = small_quotient(passes + most - 1, most);
     const uint32_t even =
-        passes <= most ? most / passes * passes : ceil_div(passes, ceil_div(passes, most));
+        each == 1 ? small_quotient(most, passes) * passes : small_quotient(passes + each - 1, each);
     count_ = 16 * even >= 15 * most ? even : most;
+    whole_ = total_ / count_;
+    rest_ = total_ - whole_ * count_;
   }
 
   // Shares past the last are empty.
   FIL_HOST_DEVICE uint32_t begin(uint32_t share) const {
     share = min_of(share, count_);
-    return share * (total_ / count_) + share * (total_ % count_) / count_;
+    return share * whole_ + small_quotient(share * rest_, count_);
   }
 
   FIL_HOST_DEVICE uint32_t share_at(uint32_t position) const {
@@ -62,7 +70,7 @@ class ShareCuts {
   }
 
  private:
-  uint32_t total_, count_;
+  uint32_t total_, count_, whole_, rest_;
 };
 
 // A block's place: `share` of lane `lane`.
@@ -80,7 +88,8 @@ FIL_HOST_DEVICE ShareBlock share_block(const ShareRule& rule, int block) {
 FIL_HOST_DEVICE Work share_work(const BatchParams& params, const ShareCuts& cuts, ShareBlock block,
                                 Request request, uint32_t request_begin, uint32_t& position) {
   const ShareRule& rule = params.batch.share;
-  const uint32_t cost = pass_cost(params, request), pass = (position - request_begin) / cost;
+  const uint32_t cost = pass_cost(params, request), done = position - request_begin;
+  const uint32_t pass = done < cost ? 0 : done / cost;
   const uint32_t pass_end = request_begin + (pass + 1) * cost;
   const uint32_t keys_begin = pass_end - cost + rule.overhead;
   const uint32_t begin = max_of(position, keys_begin);
@@ -93,27 +102,38 @@ FIL_HOST_DEVICE Work share_work(const BatchParams& params, const ShareCuts& cuts
   const int rows = min_of(tile_rows, rows_of(params, request) - first_row);
   if (begin >= end || rows <= 0) return {};
 
-  const int first_share = begin == keys_begin ? block.share : cuts.share_at(keys_begin);
-  const int last_share = end == pass_end ? block.share : cuts.share_at(pass_end - 1);
+  const int first_share = cuts.share_at(keys_begin), last_share = cuts.share_at(pass_end - 1);
   const RowTile tile{kv_head, block.share - first_share, first_row, rows};
   const auto key_at = [&](uint32_t cut) {
     return request_keys(params, request).begin + int((cut - keys_begin) << rule.granule_log2);
   };
   const auto cut = [&](KeyRange keys) { return keys & KeyRange{key_at(begin), key_at(end)}; };
   // No two passes that are cut start in one share, so these slots of states never overlap.
-  return {request, tile, tile_keys(params, request, tile, cut), last_share - first_share + 1,
-          2 * (block.lane * rule.shares + first_share) * tile_rows};
+  // A block helps to merge only the first of its passes.
+  return {request,
+          tile,
+          tile_keys(params, request, tile, cut),
+          last_share - first_share + 1,
+          2 * (block.lane * rule.shares + first_share) * tile_rows,
+          cuts.begin(first_share) < pass_end - cost};
 }
 
-// In shared memory: the block's view of the batch, a warp's worth of requests at a time.
-struct ShareWindow {
+// In shared memory: what a block knows of the batch, and how far it has come in its share.
+template <int kRequests>
+struct ShareState {
   ShareCost chunks[kWarpSize];  // Of equally many requests each.
-  Request requests[kWarpSize];
-  uint32_t ends[kWarpSize];
-  int first_request;
+  Request requests[kRequests];  // If the batch has no more.
   ShareCuts cuts;
   uint32_t position, end;
-  Work work;
+  int first_request;  // Of the last 32 that were looked at, and where their cost begins.
+  uint32_t first_begin;
+};
+
+// The warp kernel's, with the works that lie next.
+struct WarpSchedule {
+  ShareState<256> state;
+  Work works[kWarpSize];
+  int count;
 };
 
 }  // namespace flashinfer_lite

@@ -81,7 +81,7 @@ constexpr AttentionVariant variant_of(VariantKey key) {
 
 // The kernels of a library, in the order of its export. All that a longer cache can ask of a
 // decode, or more rows of a norm, is in one library, so neither stops a running server to compile.
-enum AttentionKernel { kAttend, kMergeSplits };
+enum AttentionKernel { kAttend, kMergeSplits, kAttendFixedGrid };
 enum BatchStep { kListWork, kFinishBatch };
 enum NormKernel { kRowInRegisters, kRowInCluster, kVectorLoop, kScalarLoop };
 enum MergeKernel { kMergeVectors, kMergeScalars };

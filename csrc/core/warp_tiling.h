@@ -32,9 +32,10 @@ struct WarpTiling {
   FIL_HOST_DEVICE constexpr int threads() const { return teams * team_warps * kWarpSize; }
   FIL_HOST_DEVICE constexpr int rows() const { return team_warps * row_groups * kGroupSize; }
 
-  // Two, where that leaves enough registers for a lane's output and rotations.
+  // Two, where that leaves enough registers for a lane's output, rotations and page addresses.
   FIL_HOST_DEVICE constexpr int blocks_per_sm() const {
-    const int lane_state = row_groups * value_columns / 4 + (rope ? qk_columns / 8 : 0);
+    const int lane_state =
+        row_groups * value_columns / 4 + (rope ? qk_columns / 8 : 0) + (batched ? 16 : 0);
     return threads() <= 128 || (lane_state <= 64 && !modifiers) ? 2 : 1;
   }
 
@@ -63,8 +64,9 @@ struct WarpTiling {
     return query_scales_offset() + (rope || rescales_queries ? 4 * rows() : 0);
   }
   FIL_HOST_DEVICE constexpr int shared_bytes(bool cluster) const {
-    return inbox_offset() + (batched ? sizeof(ShareWindow) : 0) +
-           (cluster ? inbox_states() * int(sizeof(SoftmaxState<kMergeWidth>)) + 8 : 0);
+    const int inbox = inbox_states() * sizeof(SoftmaxState<kMergeWidth>) + sizeof(uint64_t);
+    const int schedule = teams > 1 ? sizeof(WarpSchedule) : sizeof(Work);
+    return inbox_offset() + (cluster ? inbox : batched ? schedule : 0);
   }
 };
 

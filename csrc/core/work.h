@@ -48,6 +48,8 @@ struct RowTile {
   int kv_head, split;
   int first_row, rows;
 
+  bool operator==(const RowTile&) const = default;
+
   // Rows past the last repeat it, so that padding rows compute on valid addresses.
   FIL_HOST_DEVICE QueryRow query(const AttentionParams& params, int row) const {
     const auto [token, member] = params.group.divide(first_row + min_of(row, rows - 1));
@@ -94,7 +96,9 @@ struct Work {
   RowTile tile;
   TileKeys keys;
   int splits;
-  int first_state;  // In a batch, where the states of the tile's splits begin.
+  // In a batch: where the states of the tile's splits begin, and the first split whose block helps
+  // to merge them.
+  int first_state, first_helper;
 };
 
 FIL_HOST_DEVICE Work split_work(const AttentionParams& params, Request request, const RowTile& tile,

@@ -1,5 +1,5 @@
 // Requests with many rows cost arithmetic, and must share their keys in L2. A first kernel lists
-// them, those that are split first and then the longest, and blocks take the items in that order.
+// them, the longest first, and blocks take the items in that order.
 #pragma once
 
 #include "core/item_grid.h"
@@ -12,6 +12,7 @@ inline constexpr int kListWaves = 2;  // So split items number at most twice the
 
 struct alignas(16) ListEntry {
   int first_item;  // INT32_MAX past the last entry.
+  int first_slot;  // If it is split: of its items among all that are.
   Request request;
   ItemGrid grid;
 };
@@ -19,6 +20,7 @@ struct alignas(16) ListEntry {
 // In scratch memory, followed by an entry for each request of the batch.
 struct alignas(128) WorkList {
   int items;
+  int has_shares;    // Whether any request was left off the list.
   int next_item[2];  // For each slice of the value columns. A worker's first item is its number.
 
   FIL_HOST_DEVICE ListEntry* entries() { return reinterpret_cast<ListEntry*>(this + 1); }
@@ -45,11 +47,15 @@ FIL_HOST_DEVICE int listed_splits(const ListParams& list, const UnsplitWork& wor
   return splits_for_arithmetic(work, workers, float(list.workers) / workers, kListWaves);
 }
 
+FIL_HOST_DEVICE int slot_of(const ListEntry& entry, int item) {
+  return entry.first_slot + item - entry.first_item;
+}
+
 FIL_HOST_DEVICE Work listed_item(const BatchParams& params, const ListEntry& entry, int item,
                                  int granule) {
   const RowTile tile = row_tile(params, entry.grid, entry.request.q_len, item - entry.first_item);
   Work work = split_work(params, entry.request, tile, entry.grid.splits, granule);
-  const int first_split = work.splits > 1 ? item - tile.split : 0;
+  const int first_split = work.splits > 1 ? slot_of(entry, item) - tile.split : 0;
   work.first_state = params.batch.first_list_state + first_split * params.schedule.tile_rows;
   return work;
 }

@@ -44,6 +44,13 @@ struct Barrier {
                  : "memory");
   }
 
+  // For an address that in_block() gave.
+  FIL_DEVICE void arrive_there_expecting(int bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(address),
+                 "r"(bytes)
+                 : "memory");
+  }
+
   // Returns once the phase of this parity is complete.
   FIL_DEVICE void wait(int parity) const {
     asm volatile(

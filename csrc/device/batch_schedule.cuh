@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/work_list.h"
+#include "device/checks.cuh"
 #include "device/memory.cuh"
 
 namespace flashinfer_lite {
@@ -25,119 +26,131 @@ FIL_DEVICE ShareCost sum_over_warp(ShareCost cost) {
   return {__reduce_add_sync(kAllLanes, cost.passes), __reduce_add_sync(kAllLanes, cost.total)};
 }
 
+// Of a batch without q_indptr, before the wait for the previous kernel.
+FIL_DEVICE Request guess_request(const BatchParams& params, int index) {
+  const Request request = load_request(params, index);
+  const int tokens = params.batch.request_tokens;
+  return {tokens, int(uniform(request.kv_len)), index, index * tokens, request.kv_start};
+}
+
 // Every block adds up the whole batch for itself, which is quicker than a kernel that does it once.
 // The block's first kWarps warps do that, and its first warp alone walks through the share. All of
-// its state is in the window, so none takes a register from the main loop.
-template <int kWarps>
+// its state is in shared memory, so none takes a register from the main loop.
+template <int kWarps, class State>
 class Shares {
- public:
-  FIL_DEVICE Shares(const BatchParams& params, ShareWindow& window)
-      : params_(params), window_(window) {}
+  static constexpr int kKept = kWarps * kWarpSize;
+  static_assert(kKept * sizeof(Request) <= sizeof(State::requests));
 
-  // A barrier must follow, and then start(). Returns what has_changed() needs.
-  FIL_DEVICE Request add_up() const {
-    Request seen{};
+ public:
+  FIL_DEVICE Shares(const BatchParams& params, State& state) : params_(params), state_(state) {}
+
+  // A barrier must follow, and then start().
+  FIL_DEVICE void add_up() const {
 #pragma unroll 1
-    for (int chunk = uniform(threadIdx.x / kWarpSize); chunk < kWarpSize; chunk += kWarps) {
+    for (int chunk = uniform(threadIdx.x / kWarpSize); chunk < chunks(); chunk += kWarps) {
       const int end = min_of((chunk + 1) * chunk_requests(), params_.batch.size);
       ShareCost sum;
 #pragma unroll 1
       for (int first = chunk * chunk_requests(); first < end; first += kWarpSize) {
-        seen = load_request(params_, first + lane_id());
-        const ShareCost cost = share_cost(params_, seen);
+        const Request request = load_request(params_, first + lane_id());
+        state_.requests[threadIdx.x] = request;
+        const ShareCost cost = share_cost(params_, request);
         sum = {sum.passes + cost.passes, sum.total + cost.total};
       }
-      window_.chunks[chunk] = sum_over_warp(sum);
+      state_.chunks[chunk] = sum_over_warp(sum);
     }
-    return seen;
   }
 
   // After the wait for the previous kernel. Unless this is true in some thread, what was worked out
   // before the wait holds.
-  FIL_DEVICE bool has_changed(Request seen) const {
-    if (params_.batch.size > kWarps * kWarpSize) return true;
-    const Request now = load_request(params_, threadIdx.x);
-    const unsigned in_window = threadIdx.x - window_.first_request;
-    return now != seen || (in_window < kWarpSize && now != window_.requests[in_window]);
+  FIL_DEVICE bool has_changed() const {
+    if (!keeps_requests()) return true;
+    return threadIdx.x < params_.batch.size &&
+           load_request(params_, threadIdx.x) != state_.requests[threadIdx.x];
   }
 
   FIL_DEVICE void start() const {
-    const ShareCuts cuts(params_.batch.share, sum_over_warp(window_.chunks[lane_id()]));
-    window_.ends[lane_id()] = 0;
-    if (lane_id() == 0) {
-      window_.cuts = cuts;
-      window_.position = cuts.begin(block().share);
-      window_.end = cuts.begin(block().share + 1);
-      window_.first_request = -kWarpSize;
-    }
+    const ShareCuts cuts(params_.batch.share, sum_over_warp(own_chunk()));
+    state_.cuts = cuts;
+    state_.position = cuts.begin(block().share);
+    state_.end = cuts.begin(block().share + 1);
+    state_.first_request = state_.first_begin = 0;
     __syncwarp();
   }
 
-  FIL_DEVICE Work next() const {
-    uint32_t position = window_.position;
+  // The block's next works, in the order of the lanes that have one. None has at the share's end.
+  FIL_DEVICE Work next_works() const {
+    uint32_t position = state_.position, first_begin = state_.first_begin;
+    const uint32_t share_end = state_.end;
+    int first = state_.first_request;
     Work work{};
-    while (work.tile.rows == 0 && position < window_.end && move_window_to(position)) {
-      const int index = first_lane_where(window_.ends[lane_id()] > position);
-      const Request request = window_.requests[index];
-      const uint32_t begin = window_.ends[index] - share_cost(params_, request).total;
-      work = share_work(params_, window_.cuts, block(), request, begin, position);
+    while (uniform(position < share_end)) {
+      if (params_.batch.size > kWarpSize) skip_chunks(position, first, first_begin);
+      const Request request = keeps_requests() && first + lane_id() < params_.batch.size
+                                  ? state_.requests[first + lane_id()]
+                                  : load_request(params_, first + lane_id());
+      const uint32_t cost = share_cost(params_, request).total;
+      const uint32_t end = first_begin + running_sum(cost);
+      uint32_t own = max_of(position, end - cost);
+      const bool is_in_share = own < min_of(end, share_end);
+      if (is_in_share) work = share_work(params_, state_.cuts, block(), request, end - cost, own);
+      // A request with a further pass holds back those behind it.
+      if (const int last = first_lane_where(is_in_share && own < end); last >= 0) {
+        if (lane_id() > last) work = {};
+        position = __shfl_sync(kAllLanes, own, last);
+      } else {
+        first += kWarpSize;
+        first_begin = __shfl_sync(kAllLanes, end, kWarpSize - 1);
+        // Before the wait, the lengths may have changed since they were added up.
+        position = first < params_.batch.size ? max_of(position, first_begin) : share_end;
+      }
+      if (__any_sync(kAllLanes, work.tile.rows > 0)) break;
     }
     __syncwarp();
-    if (lane_id() == 0) window_.position = position;
+    state_.position = position;
+    state_.first_request = first;
+    state_.first_begin = first_begin;
     __syncwarp();
     return work;
   }
 
-  FIL_DEVICE bool is_at_end() const { return uniform(window_.position >= window_.end); }
+  FIL_DEVICE bool is_at_end() const { return uniform(state_.position >= state_.end); }
 
-  // One thread calls this with the block's first work. If that continues a pass, the last kernel's
+  // One thread calls this with the block's first work. If its pass is cut, the last kernel's
   // block of the same number helps to merge it.
   FIL_DEVICE void post_merge(const Work& first) const {
-    params_.batch.merges[blockIdx.x] = first.tile.split > 0 ? first : Work{};
+    params_.batch.merges[blockIdx.x] =
+        first.tile.split >= first.first_helper ? merge_task(first) : MergeTask{};
   }
 
  private:
   FIL_DEVICE ShareBlock block() const { return share_block(params_.batch.share, blockIdx.x); }
+  FIL_DEVICE bool keeps_requests() const { return params_.batch.size <= kKept; }
+  FIL_DEVICE int chunks() const {
+    return min_of<int>(ceil_div<unsigned>(params_.batch.size, kWarpSize), kWarpSize);
+  }
   FIL_DEVICE int chunk_requests() const {
     return ceil_div<unsigned>(params_.batch.size, kWarpSize * kWarpSize) * kWarpSize;
   }
+  FIL_DEVICE ShareCost own_chunk() const {
+    return lane_id() < chunks() ? state_.chunks[lane_id()] : ShareCost{};
+  }
 
-  // Fails only if the lengths changed meanwhile, which they may before the wait.
-  FIL_DEVICE bool move_window_to(uint32_t position) const {
-    uint32_t begin = window_.ends[kWarpSize - 1];
-    if (position < begin) return true;
-    int first = window_.first_request + kWarpSize;
-    const uint32_t chunk_cost = window_.chunks[lane_id()].total,
-                   chunk_end = running_sum(chunk_cost);
-    if (const int chunk = first_lane_where(chunk_end > position);
-        chunk * chunk_requests() > first) {
-      first = chunk * chunk_requests();
-      begin = __shfl_sync(kAllLanes, chunk_end - chunk_cost, chunk);
-    }
-#pragma unroll 1
-    for (; first < params_.batch.size; first += kWarpSize) {
-      const Request request = load_request(params_, first + lane_id());
-      const uint32_t end = begin + running_sum(share_cost(params_, request).total);
-      begin = __shfl_sync(kAllLanes, end, kWarpSize - 1);
-      if (position >= begin) continue;
-      __syncwarp();
-      window_.requests[lane_id()] = request;
-      window_.ends[lane_id()] = end;
-      if (lane_id() == 0) window_.first_request = first;
-      __syncwarp();
-      return true;
-    }
-    return false;
+  FIL_DEVICE void skip_chunks(uint32_t position, int& first, uint32_t& first_begin) const {
+    const uint32_t cost = own_chunk().total, end = running_sum(cost);
+    const int chunk = first_lane_where(end > position);
+    const uint32_t begin = __shfl_sync(kAllLanes, end - cost, chunk);
+    if (chunk * chunk_requests() > first) first = chunk * chunk_requests(), first_begin = begin;
   }
 
   const BatchParams& params_;
-  ShareWindow& window_;
+  State& state_;
 };
 
 // The block's next item. A whole warp calls this, after the wait for the kernel that made the list.
-FIL_DEVICE Work take_from_list(const BatchParams& params, bool is_first, int granule) {
+FIL_DEVICE Work take_from_list(const BatchParams& params, int worker, bool is_first, int granule) {
   const Batch& batch = params.batch;
-  int item = blockIdx.x;
+  int item = worker;
   if (!is_first && lane_id() == 0) item = atomicAdd(&batch.list->next_item[blockIdx.y], 1);
   const int items = batch.list->items;
   item = uniform(item);
@@ -152,7 +165,8 @@ FIL_DEVICE Work take_from_list(const BatchParams& params, bool is_first, int gra
   }
   if (item >= items) return {};
   const Work work = listed_item(params, *entry, item, granule);
-  if (work.splits > 1 && lane_id() == 0) batch.merges[batch.share_merges + item] = work;
+  if (work.splits > 1 && lane_id() == 0)
+    batch.merges[batch.share_merges + slot_of(*entry, item)] = merge_task(work);
   return work;
 }
 

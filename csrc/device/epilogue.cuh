@@ -42,11 +42,8 @@ class RowWriter {
                                      float factor, bool is_row) const {
     const unsigned quad_lane = lane_id() % 4, is_odd = lane_id() % 2;
     with_destination([&]<DType kType>(Element<kType>* row) {
-      // Neighbouring lanes trade a 16-bit pair, so that a quad's store fills a 32-byte sector.
-      constexpr bool kTrades = !kFp8Order && is_16_bit(kType);
-      row += first_column + (kFp8Order ? 4 * quad_lane
-                             : kTrades ? 8 * is_odd + quad_lane / 2 * 4
-                                       : 2 * quad_lane);
+      // Neighbouring lanes trade a pair, so that each stores four adjacent columns.
+      row += first_column + (kFp8Order ? 4 * quad_lane : 8 * is_odd + quad_lane / 2 * 4);
       asm("" : "+l"(row));  // Or every store would derive its own address.
       FIL_UNROLL
       for (int c = 0; c < min_of(kGroups, kValueDim / 8); c += 2) {
@@ -55,16 +52,13 @@ class RowWriter {
         [[maybe_unused]] const bool has_right = c + 1 < kValueDim / 8;
         if constexpr (kFp8Order) {
           if (is_row) store<kType, 4>(row + 8 * c, {left[0], right[0], left[1], right[1]});
-        } else if constexpr (kTrades) {
-          const uint32_t a = pack<kType>(left[0], left[1]), b = pack<kType>(right[0], right[1]);
-          const uint32_t traded = __shfl_xor_sync(kAllLanes, is_odd ? a : b, 1);
-          if (is_row && (has_right || !is_odd)) {
-            __stwb(reinterpret_cast<uint2*>(row + 8 * c),
-                   uint2{is_odd ? traded : a, is_odd ? b : traded});
-          }
         } else {
-          if (is_row) store<kType>(row + 8 * c, left);
-          if (is_row && has_right) store<kType>(row + 8 * c + 8, right);
+          const auto a = from_floats<kType>(left), b = from_floats<kType>(right);
+          const auto traded = from_neighbour(is_odd ? a : b);
+          if (is_row && (has_right || !is_odd)) {
+            store_bits(row + 8 * c, Vector<Vector<Element<kType>, 2>, 2>{is_odd ? traded : a,
+                                                                         is_odd ? b : traded});
+          }
         }
       }
     });
@@ -88,8 +82,19 @@ class RowWriter {
 
   template <DType kType, int kCount>
   static FIL_DEVICE void store(Element<kType>* to, const Vector<float, kCount>& values) {
-    using Bits = std::conditional_t<kCount * bytes_of(kType) == 8, uint2, uint4>;
-    __stwb(reinterpret_cast<Bits*>(to), bits_as<Bits>(from_floats<kType>(values)));
+    store_bits(to, from_floats<kType>(values));
+  }
+
+  template <class T>
+  static FIL_DEVICE void store_bits(void* to, const T& value) {
+    using Bits = std::conditional_t<sizeof(T) == 8, uint2, uint4>;
+    __stwb(static_cast<Bits*>(to), bits_as<Bits>(value));
+  }
+
+  template <class T>
+  static FIL_DEVICE T from_neighbour(T value) {
+    using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
+    return bits_as<T>(Bits(__shfl_xor_sync(kAllLanes, bits_as<Bits>(value), 1)));
   }
 
   const AttentionParams& params_;
@@ -171,13 +176,6 @@ __global__ void __launch_bounds__(kMergeThreads)
   wait_for_previous_kernel();
   const MergeState state = states.merge(parts, lanes);
   if (parts > 0 && (threadIdx.x & lanes - 1) == 0) writer.write(column, state);
-}
-
-// A batch's splits are merged by a kernel of kernels/batch_steps.cu instead.
-template <bool kBatched, int kValueDim>
-constexpr auto merge_kernel() -> void (*)(AttentionParams) {
-  if constexpr (!kBatched) return merge_splits<kValueDim>;
-  return nullptr;
 }
 
 }  // namespace flashinfer_lite

@@ -1,9 +1,7 @@
 // From scores to logits: scales, soft cap, ALiBi and masks, for the rows that a lane holds.
 #pragma once
 
-#include <cassert>
-
-#include "core/batch.h"
+#include "device/checks.cuh"
 #include "device/softmax.cuh"
 
 namespace flashinfer_lite {
@@ -23,10 +21,7 @@ FIL_DEVICE Request guess_request(const AttentionParams& params) {
 
 FIL_DEVICE Request load_request(const AttentionParams& params) {
   const uint64_t kv_len = load_kv_len(params);
-  if (!is_valid_length(params, kv_len)) {
-    assert(false && "kv_len lies outside k and v");
-    __trap();  // Tells the compiler that no register has to survive the call.
-  }
+  check_length(is_valid_length(params, kv_len));
   return {params.q_len, int(uniform(kv_len))};
 }
 

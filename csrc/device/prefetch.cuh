@@ -30,15 +30,19 @@ struct Prefetch {
   static FIL_DEVICE void keys(const Params& params, const Work& work, KeyRange keys) {
     const int head = work.tile.kv_head;
     keys = keys & work.keys.any;
+    // All lanes take as many turns. After a loop of volatile loads that they leave apart, ptxas
+    // assumes that the warp has diverged for good, and keeps nothing in uniform registers.
 #pragma unroll 1
-    for (int key = keys.begin + thread(); key < keys.end; key += kThreads) {
+    for (int turn = uniform(ceil_div<unsigned>(keys.size(), kThreads)), key = keys.begin + thread();
+         turn > 0; --turn, key += kThreads) {
+      if (key >= keys.end) continue;
       if constexpr (kVariant.batched) {
         const KvPages& pages = params.batch.pages;
         const KeyPlace place = place_of(pages, table_of(pages, work.request), key);
         const auto row = [&](const HeadRows& rows, int64_t page_stride) {
           return RequestRows(pages, rows, page_stride, work.request, head).at(place);
         };
-        if (!holds(pages, place)) break;
+        if (!holds(pages, place)) continue;
         prefetch_l2<kKeyBytes>(row(params.k, pages.k_stride));
         kTailBytes > 0 ? prefetch_l2(row(params.batch.k_tail, pages.tail_stride))
                        : prefetch_l2<kValueBytes>(row(params.v, pages.v_stride));

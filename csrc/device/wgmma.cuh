@@ -124,24 +124,26 @@ FIL_DEVICE void for_each_mma(Issue issue) {
   if constexpr (kColumns > kFirst) issue(kFirst, std::integral_constant<int, kColumns - kFirst>{});
 }
 
+// From a tile of `rows` rows to a step's 32 bytes of them.
+FIL_DEVICE constexpr int step_offset(int step, int rows) {
+  return step / 4 * rows * kPanelBytes + step % 4 * 32;
+}
+
 // Q K^T, over the first kBytes of the rows of two tiles whose panels have kQueryRows and kKeys
 // rows.
-template <DType kType, int kQueryRows, int kKeys, int kBytes>
+template <DType kType, int kQueryRows, int kKeys, int kBytes, bool kAdds = false>
 FIL_DEVICE void start_row_products(Fragment<2, kKeys / 8>& scores, uint32_t query_tile,
                                    uint32_t key_tile) {
   const SharedOperand keys(key_tile), queries(query_tile);
-  const auto offset = [](int step, int rows) {
-    return step / 4 * rows * kPanelBytes + step % 4 * 32;
-  };
   const auto issue = [&](int step, auto accumulate) {
     for_each_mma<kKeys>([&](int key, auto width) {
-      const uint64_t b = keys.descriptor(offset(step, kKeys) + key * kPanelBytes);
+      const uint64_t b = keys.descriptor(step_offset(step, kKeys) + key * kPanelBytes);
       wgmma<kType, width.value, false, accumulate.value>(
-          scores, key / 8, queries.descriptor(offset(step, kQueryRows)), b);
+          scores, key / 8, queries.descriptor(step_offset(step, kQueryRows)), b);
     });
   };
   begin_wgmma();
-  issue(0, std::false_type{});
+  issue(0, std::bool_constant<kAdds>{});
   FIL_UNROLL
   for (int step = 1; step < ceil_div(kBytes, 32); ++step) issue(step, std::true_type{});
   commit_wgmma();

@@ -13,56 +13,85 @@ constexpr int kValueDim = variant_of<AttentionVariant>(FLASHINFER_LITE_VARIANT).
 constexpr int kRowVectors = kValueDim / kMergeWidth;
 constexpr int kThreads = kBatchStepThreads;
 
-// Entries above, and items below, so that one atomic gives an entry its place and its first item.
-using Tally = unsigned long long;
+// The whole block calls this.
+FIL_DEVICE int64_t sum_over_block(int64_t value) {
+  __shared__ int64_t sums[kThreads / kWarpSize];
+  FIL_UNROLL
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    value += __shfl_xor_sync(kAllLanes, value, distance);
+  }
+  sums[threadIdx.x / kWarpSize] = value;
+  __syncthreads();
+  int64_t total = 0;
+  for (int64_t sum : sums) total += sum;
+  return total;
+}
 
-// A counting sort. The order within a bucket varies from run to run, but no result depends on it.
+// Sorts a block's worth of requests at a time, which is enough to end on short items. Equally long
+// ones may change places from run to run, but no result depends on that.
 __global__ void __launch_bounds__(kThreads) list_work(const __grid_constant__ ListParams list) {
-  __shared__ Tally total_cost, buckets[kWarpSize];
+  struct Candidate {
+    int keys, items;
+  };
+  __shared__ Candidate candidates[kThreads];
+  __shared__ int listed, listed_items, slots;
   const BatchParams& params = list.attention;
   const Batch& batch = params.batch;
-  if (threadIdx.x < kWarpSize) total_cost = buckets[threadIdx.x] = 0;
-  __syncthreads();
+  ListEntry* entries = batch.list->entries();
+  listed = listed_items = slots = 0;
   wait_for_previous_kernel();
   let_next_kernel_start();
 
-  const Request first_request = load_request(params, threadIdx.x);
+  Request request{};
+  UnsplitWork work;
+  const auto look_at = [&](int index) {
+    request = load_request(params, index);
+    work = goes_to_list(params, request) ? listed_work(list, request) : UnsplitWork{};
+  };
+  int64_t own_cost = 0;
+  bool has_shares = false;
+#pragma unroll 1
+  for (int index = threadIdx.x; index < batch.size; index += kThreads) {
+    look_at(index);
+    own_cost += work.cost();
+    has_shares |= goes_to_shares(params, request);
+    entries[index].first_item = INT32_MAX;
+  }
   for (int index = threadIdx.x; index < batch.list_merges; index += kThreads) {
-    batch.merges[batch.share_merges + index].splits = 0;
+    batch.merges[batch.share_merges + index] = {};
   }
-  ListEntry* entries = batch.list->entries();
-  enum Stage { kAddUp, kCount, kPlace };
+  const int64_t total_cost = sum_over_block(own_cost);
+
+  int earlier = 0, earlier_items = 0;
 #pragma unroll 1
-  for (int stage = kAddUp; stage <= kPlace; ++stage) {
-#pragma unroll 1
-    for (int index = threadIdx.x; index < batch.size; index += kThreads) {
-      const Request request = index < kThreads ? first_request : load_request(params, index);
-      if (stage == kAddUp) entries[index].first_item = INT32_MAX;
-      if (!goes_to_list(params, request)) continue;
-      const UnsplitWork work = listed_work(list, request);
-      if (stage == kAddUp) {
-        atomicAdd(&total_cost, work.cost());
-        continue;
-      }
+  for (int first = 0; first < batch.size; first += kThreads) {
+    if (batch.size > kThreads) look_at(first + threadIdx.x);
+    const bool is_listed = goes_to_list(params, request);
+    ListEntry entry{earlier_items, 0, request};
+    Candidate own;
+    int own_place;
+    if (is_listed) {
       const int splits = listed_splits(list, work, total_cost);
-      const int bucket = splits > 1 ? 0 : __clz(work.longest_keys | 1);
-      const Tally before = atomicAdd(&buckets[bucket], (Tally{1} << 32) + work.blocks * splits);
-      if (stage == kCount) continue;
-      const int row_tiles = work.blocks / params.kv_heads;
-      entries[before >> 32] = {
-          int(before), request,
-          item_grid(params.kv_heads, row_tiles, work, splits, 0, list.l2_bytes)};
+      entry.grid = item_grid(params.kv_heads, work, splits, 0, list.l2_bytes);
+      own = {entry.grid.splits.divide(work.longest_keys).quotient, work.blocks * splits};
+      candidates[own_place = atomicAdd(&listed, 1) - earlier] = own;
+      atomicAdd(&listed_items, own.items);
+      if (splits > 1) entry.first_slot = atomicAdd(&slots, own.items);
     }
     __syncthreads();
-    if (stage != kCount) continue;
-    if (threadIdx.x < kWarpSize) {
-      const Tally own = buckets[threadIdx.x];
-      const uint32_t items = running_sum(uint32_t(own));
-      buckets[threadIdx.x] = (Tally{running_sum(own >> 32)} << 32 | items) - own;
-      if (threadIdx.x == kWarpSize - 1) *batch.list = {int(items), {list.workers, list.workers}};
+    if (is_listed) {
+      int rank = earlier;
+      for (int place = 0; place < listed - earlier; ++place) {
+        const Candidate other = candidates[place];
+        if (other.keys - own.keys >= (place >= own_place)) ++rank, entry.first_item += other.items;
+      }
+      entries[rank] = entry;
     }
+    earlier = listed, earlier_items = listed_items;
     __syncthreads();
   }
+  has_shares = __syncthreads_or(has_shares);
+  if (threadIdx.x == 0) *batch.list = {earlier_items, has_shares, {list.workers, list.workers}};
 }
 
 // Threads [first, first + step, ...) share the vectors of tokens that see no key.
@@ -80,16 +109,14 @@ FIL_DEVICE void write_without_keys(const BatchParams& params, int first_token, i
 }
 
 // Requests without keys, and tokens of no request. It also reports bad metadata.
-FIL_DEVICE void write_idle_rows(const BatchParams& params) {
+FIL_DEVICE void write_idle_rows(const BatchParams& params, int block, int blocks) {
   const Batch& batch = params.batch;
-  const int block = blockIdx.y * gridDim.x + blockIdx.x, blocks = gridDim.x * gridDim.y;
   const uint64_t begin = batch.q_indptr.at_or(0, 0);
   const uint64_t end = batch.q_indptr.at_or(batch.size, params.q_len);
 #pragma unroll 1
   for (int first = block; first < batch.size; first += blocks * kWarpSize) {
     const Request request = load_request(params, first + blocks * lane_id());
-    assert(request.q_len != kBadRequest &&
-           "a request's queries, keys or mask lie outside their tensor");
+    check_request(request);
     const bool is_idle = goes_to_shares(params, request) && request.kv_len == 0;
     for (unsigned idle = __ballot_sync(kAllLanes, is_idle); idle; idle &= idle - 1) {
       const int token = __shfl_sync(kAllLanes, request.q_start, __ffs(idle) - 1);
@@ -105,39 +132,72 @@ FIL_DEVICE void write_idle_rows(const BatchParams& params) {
   }
 }
 
-// A tile whose keys were cut is merged by one block for each of its splits. A share has no block to
-// spare for a pass that it only starts.
-FIL_DEVICE void merge_tile(const BatchParams& params) {
-  const Batch& batch = params.batch;
-  if (blockIdx.x >= batch.share_merges + batch.list_merges) return;
-  const Work work = batch.merges[blockIdx.x];
-  if (work.splits <= 1) return;
-  const int absent = blockIdx.x < batch.share_merges;
-  const int helpers = (work.splits - absent) * gridDim.y;
-  const int helper = (work.tile.split - absent) * gridDim.y + blockIdx.y;
-  const int lanes_log2 = min_of(bit_width(ceil_div(work.splits, kMergeBatch) - 1), 5);
-  const int threads = work.tile.rows * kRowVectors << lanes_log2;
+// This block's part of merging a tile whose keys were cut.
+// It returns after wait(), which it calls once its addresses are known. That gives the true task,
+// and if it is another, nothing is written.
+template <class Wait>
+FIL_DEVICE void merge_tile(const BatchParams& params, const MergeTask& task, Wait wait) {
+  const int helpers = (task.splits - task.first_helper) * gridDim.y;
+  const int helper = (task.tile.split - task.first_helper) * gridDim.y + blockIdx.y;
+  // Where there are vectors enough, each lane's neighbours read whole cache lines with it.
+  const int vectors = task.tile.rows * kRowVectors, most_lanes_log2 = vectors > 2048   ? 2
+                                                                      : vectors > 1024 ? 3
+                                                                                       : 5;
+  const int lanes_log2 = min_of(bit_width(ceil_div(task.splits, kMergeBatch) - 1), most_lanes_log2);
+  const unsigned threads = vectors << lanes_log2;
   // Warp by warp, so that few vectors still spread over all helpers.
+  unsigned first = (threadIdx.x / kWarpSize * helpers + helper) * kWarpSize;
 #pragma unroll 1
-  for (int first = (threadIdx.x / kWarpSize * helpers + helper) * kWarpSize; first < threads;
-       first += helpers * kThreads) {
+  do {
     const unsigned thread = first + lane_id(), vector = thread >> lanes_log2;
     const int row = vector / kRowVectors, column = vector % kRowVectors * kMergeWidth;
-    const PartialStates<kValueDim> states(params, work.first_state + row * work.splits, column);
-    const MergeState state = states.merge(thread < threads ? work.splits : 0, 1 << lanes_log2);
-    if (thread >= threads || thread != vector << lanes_log2) continue;
-    const int index = output_row(params, work.request, work.tile.query(params, row));
-    RowWriter<kValueDim>(params, index, false).write(column, state);
-  }
+    const PartialStates<kValueDim> states(params, task.first_state + row * task.splits, column);
+    const Request request{.q_start = task.q_start};
+    const RowWriter<kValueDim> writer(
+        params, pinned(output_row(params, request, task.tile.query(params, row))), false);
+    const MergeTask truth = wait();
+    const MergeState state = states.merge(thread < threads ? task.splits : 0, 1 << lanes_log2);
+    if (truth != task) return;
+    if (thread < threads && thread == vector << lanes_log2) writer.write(column, state);
+  } while ((first += helpers * kThreads) < threads);
+}
+
+FIL_DEVICE MergeTask load_task(const Batch& batch) {
+  const auto* words = reinterpret_cast<const uint4*>(batch.merges + blockIdx.x);
+  return bits_as<MergeTask>(Vector<uint4, 2>{__ldcv(words), __ldcv(words + 1)});
+}
+
+// Before the wait a task is a guess, and may be anything.
+FIL_DEVICE bool is_sound(const Batch& batch, const MergeTask& task) {
+  const uint64_t states = uint64_t{uint32_t(task.splits)} * uint32_t(task.tile.rows);
+  return task.splits > 1 && uint32_t(task.first_helper) <= 1 && task.tile.rows > 0 &&
+         uint32_t(task.first_state) + states <= uint32_t(batch.states);
 }
 
 __global__ void __launch_bounds__(kThreads)
     finish_batch(const __grid_constant__ BatchParams params) {
   // The call's first kernel has waited for all earlier ones, so its inputs can be trusted at once.
   let_next_kernel_start();
-  write_idle_rows(params);
-  wait_for_previous_kernel();
-  merge_tile(params);
+  const Batch& batch = params.batch;
+  const int merges = batch.share_merges + batch.list_merges;
+  if (const int spare = gridDim.x - merges; blockIdx.x >= merges) {
+    write_idle_rows(params, blockIdx.y * spare + blockIdx.x - merges, spare * gridDim.y);
+    return wait_for_previous_kernel();
+  }
+  MergeTask task = load_task(batch), truth;
+  bool has_waited = false;
+  const auto wait = [&] {
+    if (!has_waited) {
+      wait_for_previous_kernel();
+      truth = load_task(batch);
+    }
+    has_waited = true;
+    return truth;
+  };
+  for (;; task = truth) {
+    if (is_sound(batch, task)) merge_tile(params, task, wait);
+    if (wait() == task) break;
+  }
 }
 
 }  // namespace

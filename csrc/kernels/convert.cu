@@ -1,5 +1,6 @@
 // Copies Q, K and V to 16 bits, with RoPE on Q and K if the variant has it.
 #include "core/convert_params.h"
+#include "device/checks.cuh"
 #include "device/logits.cuh"
 #include "device/rope.cuh"
 #include "kernels/export.cuh"
@@ -26,30 +27,29 @@ FIL_DEVICE Vector<float2, kWidth / 2> widen(const Vector<Element<kFrom>, kWidth>
 }
 
 struct Rows {
-  const HeadRows &from, &to;
-  const TokenRuns& runs;
+  HeadRows to;
   int heads;
   KeyRange tokens;
   int first_position;
 };
 
-template <DType kFrom, int kDim, bool kRotates>
-FIL_DEVICE void convert_rows(const Rows& rows, const RopeTurns& rope, int block) {
+// from(token, head) is a source row. Returns whether this thread had one.
+template <DType kFrom, int kDim, bool kRotates, class From>
+FIL_DEVICE bool convert_rows(const Rows& rows, From from, const RopeTurns& rope, int block) {
   constexpr int kWidth = convert_width(kDim), kRowThreads = kDim / 2 / kWidth;
   using Source = Vector<Element<kFrom>, kWidth>;
   using Target = Vector<Element<kTo>, kWidth>;
   const uint64_t thread = uint64_t(block) * kConvertThreads + threadIdx.x;
   const unsigned piece = thread % kRowThreads, head_sets = ceil_div(rows.heads, kConvertHeads);
-  const int token = unsigned(thread / kRowThreads) / head_sets;
+  const int token = rows.tokens.begin + unsigned(thread / kRowThreads) / head_sets;
   const int first_head = unsigned(thread / kRowThreads) % head_sets * kConvertHeads;
-  if (!rows.tokens.contains(token)) return;
+  if (token >= rows.tokens.end) return false;
 
-  const int64_t gaps = rows.runs.length.divide(token).quotient * rows.runs.gap;
   Source halves[kConvertHeads][2];
   FIL_UNROLL
   for (int h = 0; h < kConvertHeads; ++h) {
-    const auto* row = reinterpret_cast<const Source*>(
-        rows.from.row(token, min_of(first_head + h, rows.heads - 1)) + gaps);
+    const auto* row =
+        reinterpret_cast<const Source*>(from(token, min_of(first_head + h, rows.heads - 1)));
     halves[h][0] = row[piece];
     halves[h][1] = row[piece + kRowThreads];
   }
@@ -75,32 +75,75 @@ FIL_DEVICE void convert_rows(const Rows& rows, const RopeTurns& rope, int block)
     row[piece] = from_floats<kTo>(low);
     row[piece + kRowThreads] = from_floats<kTo>(high);
   }
+  return true;
+}
+
+enum Tensor { kQ, kK, kV };
+
+template <class From>
+FIL_DEVICE bool convert_tensor(Tensor tensor, const Rows& rows, From from, const RopeTurns& rope,
+                               int block) {
+  constexpr int kQkDim = kVariant.qk_dim();
+  return tensor == kQ ? convert_rows<kVariant.q, kQkDim, kVariant.rope>(rows, from, rope, block)
+         : tensor == kK
+             ? convert_rows<kVariant.kv, kQkDim, kVariant.rope>(rows, from, rope, block)
+             : convert_rows<kVariant.kv, kVariant.v_dim(), false>(rows, from, rope, block);
+}
+
+template <class Params>
+FIL_DEVICE Rows rows_to_convert(const ConvertParams<Params>& params, Tensor tensor, Request request,
+                                int margin) {
+  const Params& source = params.source;
+  if (tensor == kQ) return {params.q, source.query_heads, {0, request.q_len}, request.position(0)};
+  const int first_key = max_of(visible_keys(source, request, 0).begin - margin, 0);
+  return {tensor == kK ? params.k : params.v, source.kv_heads, {first_key, request.kv_len}};
+}
+
+[[maybe_unused]] FIL_DEVICE void convert_part(const ConvertParams<AttentionParams>& params,
+                                              Tensor tensor, int block, int) {
+  const AttentionParams& source = params.source;
+  const HeadRows from = tensor == kQ ? source.q : tensor == kK ? source.k : source.v;
+  convert_tensor(
+      tensor, rows_to_convert(params, tensor, load_request(source), kConvertMargin),
+      [&](int token, int head) { return from.row(token, head); }, source.rope, block);
+}
+
+[[maybe_unused]] FIL_DEVICE void convert_part(const ConvertParams<BatchParams>& params,
+                                              Tensor tensor, int block, int blocks) {
+  const BatchParams& source = params.source;
+  const KvPages& pages = source.batch.pages;
+  const Request request = load_request(source, block % source.batch.size);
+  if (rows_of(source, request) < params.fewest_rows) return;
+  Rows rows = rows_to_convert(params, tensor, request, 0);
+  const KeyPlace origin = origin_of(params.pages, request);
+  rows.to.data = rows.to.row(
+      tensor == kQ ? request.q_start : origin.page.low * params.pages.size.value() + origin.slot,
+      0);
+  const HeadRows keys = tensor == kK ? source.k : source.v;
+  const int64_t page_stride = tensor == kK ? pages.k_stride : pages.v_stride;
+  int known_token = -1;
+  KeyPlace place;
+  const auto from = [&](int token, int head) {
+    if (tensor == kQ) return query_address(source, request, {token, head});
+    if (token != known_token) place = place_of(pages, table_of(pages, request), token);
+    check_page(holds(pages, place));
+    known_token = token;
+    return RequestRows(pages, keys, page_stride, request, head).at(place);
+  };
+  block /= source.batch.size;
+  while (convert_tensor(tensor, rows, from, source.rope, block))
+    block += blocks / source.batch.size;
 }
 
 __global__ void __launch_bounds__(kConvertThreads)
-    convert(const __grid_constant__ ConvertParams params) {
-  const AttentionParams& source = params.source;
+    convert(const __grid_constant__ ConvertParams<ParamsFor<kVariant.batched>> params) {
   const auto [q_end, k_end, v_end] = params.block_ends;
   const int block = blockIdx.x;
+  const Tensor tensor = block < q_end ? kQ : block < k_end ? kK : kV;
+  const int first = tensor == kQ ? 0 : tensor == kK ? q_end : k_end;
   wait_for_previous_kernel();
   let_next_kernel_start();
-  const Request request = load_request(source);
-  const KeyRange keys{visible_keys(source, request, 0).begin - kConvertMargin, request.kv_len};
-  if (block < q_end) {
-    convert_rows<kVariant.q, kVariant.qk_dim(), kVariant.rope>({source.q,
-                                                                params.q,
-                                                                params.runs[0],
-                                                                source.query_heads,
-                                                                {0, request.q_len},
-                                                                request.position(0)},
-                                                               source.rope, block);
-  } else if (block < k_end) {
-    convert_rows<kVariant.kv, kVariant.qk_dim(), kVariant.rope>(
-        {source.k, params.k, params.runs[1], source.kv_heads, keys}, source.rope, block - q_end);
-  } else {
-    convert_rows<kVariant.kv, kVariant.v_dim(), false>(
-        {source.v, params.v, params.runs[2], source.kv_heads, keys}, source.rope, block - k_end);
-  }
+  convert_part(params, tensor, block - first, params.block_ends[tensor] - first);
 }
 
 }  // namespace

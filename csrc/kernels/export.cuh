@@ -6,7 +6,7 @@
 #include "core/variant.h"
 
 // Fills `kernels` with the library's kernels for the current device, in the order of
-// core/variant.h. The last may be null.
+// core/variant.h.
 #define FIL_EXPORT_KERNELS(...)                                                          \
   extern "C" __attribute__((visibility("default"))) cudaError_t flashinfer_lite_kernels( \
       cudaFunction_t* kernels) {                                                         \
@@ -19,7 +19,6 @@ namespace {
 template <class... Kernels>
 cudaError_t resolve_kernels(cudaFunction_t* functions, Kernels*... kernels) {
   for (const void* kernel : {reinterpret_cast<const void*>(kernels)...}) {
-    if (!kernel) break;
     const cudaError_t status = cudaGetFuncBySymbol(functions++, kernel);
     if (status != cudaSuccess) return status;
   }

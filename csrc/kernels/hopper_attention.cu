@@ -19,10 +19,13 @@ constexpr int kValueSteps = kTileKeys / 16;
 // registers: ptxas does not keep the operands of a running MMA safe from being overwritten.
 constexpr int kEarlySteps = kValueSteps * 3 / 8;
 constexpr int kWarpRows = 16;
-// The block has 168 registers a thread. The loaders keep more than the least if the tiles allow.
+// The block has 168 registers a thread. The loaders keep more than the least if the tiles allow,
+// and to copy short pages they need all that they can get.
 constexpr int kTileRegisters =
     kValueColumns / 2 + kTileKeys * 3 / 4 + (kVariant.modifiers ? 16 : 0);
-constexpr int kConsumerRegisters = kTileRegisters > 184 ? 240 : 232;
+constexpr int kConsumerRegisters = kTileRegisters > 184                ? 240
+                                   : kBatched && kTileRegisters <= 160 ? 216
+                                                                       : 232;
 constexpr int kLoaderRegisters = 3 * 168 - kHopperConsumers * kConsumerRegisters;
 
 using Params = ParamsFor<kBatched>;
@@ -43,7 +46,7 @@ class Consumer {
   FIL_DEVICE Consumer(const Params& params, int warp, uint32_t shared, KeyRing keys,
                       ValueRing values)
       : params_(params),
-        blocks_(kBatched ? 1 : Worker(params.schedule).blocks),
+        blocks_(Worker(params.schedule).blocks),
         warp_(warp),
         shared_(shared),
         keys_(keys),
@@ -232,13 +235,19 @@ FIL_DEVICE void load(const HopperParams<Params>& all, int warp, uint32_t shared,
       postman.post_items();
     }
   } else if constexpr (kBatched) {
-    using KeyColumns = TileColumns<0, kQkBytes, kQkData>;
-    using ValueColumns = TileColumns<0, kTiling.value_bytes, 2 * kValueDim>;
     const KvPages& pages = params.batch.pages;
-    warp == 0 ? load_listed_tiles<true>(params, tickets, keys,
-                                        KeyColumns{all.k, params.k, pages.k_stride})
-              : load_listed_tiles<false>(params, tickets, values,
-                                         ValueColumns{all.v, params.v, pages.v_stride});
+    const Worker worker(params.schedule);
+    if (warp == 0) {
+      load_listed_tiles<true>(
+          params, tickets,
+          PageLoader<KeyRing, kQkData>(params, keys, {all.k, params.k, pages.k_stride}, worker.rank,
+                                       worker.blocks));
+    } else {
+      load_listed_tiles<false>(
+          params, tickets,
+          PageLoader<ValueRing, 2 * kValueDim>(params, values, {all.v, params.v, pages.v_stride},
+                                               worker.rank, worker.blocks));
+    }
   } else {
     warp == 0 ? load_tiles(params, all.k, keys, 1) : load_tiles(params, all.v, values, 0);
   }
@@ -255,7 +264,8 @@ __global__ void __launch_bounds__(kHopperThreads, 1)
   const int blocks = Worker(params.schedule).blocks, warp = uniform(threadIdx.x / kWarpSize);
   const int consumers = consumers_of(params.schedule);
   if (threadIdx.x == 0) {
-    if (kBatched) shared_at<TicketRing>(shared + kTiling.tickets_offset()).init(2 + consumers);
+    if (kBatched)
+      shared_at<TicketRing>(shared + kTiling.tickets_offset()).init(blocks * (2 + consumers));
     for (int consumer = 0; consumer < kHopperConsumers; ++consumer) {
       const Mailbox& mailbox = mailbox_of(consumer, shared);
       barrier_at(mailbox.full).init(kWarpSize);
@@ -267,7 +277,7 @@ __global__ void __launch_bounds__(kHopperThreads, 1)
     Barrier::publish();
   }
   __syncthreads();
-  if (!kBatched && blocks > 1) {
+  if (blocks > 1) {
     asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
                      : "memory");
   }
@@ -284,6 +294,6 @@ __global__ void __launch_bounds__(kHopperThreads, 1)
 
 }  // namespace
 
-FIL_EXPORT_KERNELS(hopper_attention, merge_kernel<kBatched, kValueDim>())
+FIL_EXPORT_KERNELS(hopper_attention, merge_splits<kValueDim>)
 
 }  // namespace flashinfer_lite

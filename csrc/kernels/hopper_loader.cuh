@@ -48,33 +48,32 @@ FIL_DEVICE void load_tiles(const AttentionParams& params, const TensorMap& map, 
 
 // Of a batch. K's loader is the furthest ahead, so it takes the items from the list: as late as
 // still leaves time to fetch their queries, because the later, the more evenly the blocks end.
-template <bool kLoadsKeys, class Ring, class Columns>
-FIL_DEVICE void load_listed_tiles(const BatchParams& params, TicketRing& tickets, Ring ring,
-                                  const Columns& columns) {
-  constexpr int kTileKeys = Ring::kKeys, kLeadTiles = 3;
+template <bool kLoadsKeys, class Loader>
+FIL_DEVICE void load_listed_tiles(const BatchParams& params, TicketRing& tickets, Loader loader) {
+  constexpr int kTileKeys = Loader::kKeys, kLeadTiles = 3;
+  const Worker worker(params.schedule);
+  const bool takes_items = kLoadsKeys && worker.rank == 0;
   wait_for_previous_kernel();
   let_next_kernel_start();
-  // Round -1 only takes the first item, so that there is one copy of that code.
-  const Work* work = nullptr;
-  KeyTiles tiles{0, 1};
-  for (int round = -1;;) {
-#pragma unroll 1
-    for (int index = 0; index < tiles.count; ++index) {
-      if (round >= 0) {
-        fill_from_pages(params, *work, tiles.first_key + index * kTileKeys, ring, columns);
-      }
-      if (kLoadsKeys && index == max_of(tiles.count - kLeadTiles, 0)) {
-        tickets.post(round + 1, take_from_list(params, round < 0, kTileKeys));
-      }
-    }
-    work = &tickets.take(++round);
-    if (work->tile.rows == 0) break;
-    tiles = key_tiles(params, *work, kTileKeys);
-    tiles.count = uniform(tiles.count);
+  const auto post = [&](int round) {
+    if (!takes_items) return;
+    tickets.post(round, take_from_list(params, worker.index, round == 0, kTileKeys), worker.blocks);
+  };
+  post(0);
+  int round = 0;
+  for (;; ++round) {
+    const Work& work = tickets.take(round);
+    if (uniform(work.tile.rows) == 0) break;
+    loader.load(work, [&](int index, int count) {
+      if (index == max_of(count - kLeadTiles, 0)) post(round + 1);
+    });
   }
   // The consumers wait for the next tile of keys before they learn that there is no next item.
-  if (kLoadsKeys) ring.fill_by_lanes([] {});
+  if (kLoadsKeys) loader.ring().fill_by_lanes([] {});
   wait_for_all_copies();
+  if (worker.blocks == 1) return;
+  loader.ring().wait_until_drained();
+  if (takes_items) tickets.wait_until_read(round - 1);
 }
 
 }  // namespace flashinfer_lite

@@ -19,13 +19,14 @@ constexpr int kLatentBytes = 2 * kMlaLatentDim, kTailBytes = 2 * kMlaTailDim;
 constexpr int kRowBytes = kLatentBytes + kTailBytes;
 constexpr int kAccumulators = 2, kOwnColumns = kMlaLatentDim / kAccumulators;
 constexpr int kWarps = kWarpgroupSize / kWarpSize, kSteps = kTileKeys / 16;
-constexpr int kLoaderRegisters = 56, kScorerRegisters = 104, kAccumulatorRegisters = 176;
-// Shared memory holds one tile beside the one in use, too few to cover a trip to DRAM.
-constexpr int kPrefetchTiles = 2;
+constexpr int kLoaderRegisters = 72, kScorerRegisters = 88, kAccumulatorRegisters = 176;
+constexpr int kHalfBytes = kLatentBytes / kAccumulators, kSchedulingWarps = 2;
 
-using Ring = TileRing<kHopperStages, kTileKeys, kRowBytes, 2>;
+// Shared memory has room for two tiles only. They come in three parts, so that Q K^T can start on
+// the first while the others still load.
+using HalfRing = TileRing<kHopperStages, kTileKeys, kHalfBytes, 2>;
+using TailRing = TileRing<kHopperStages, kTileKeys, kTailBytes, 2>;
 using Rules = LogitRules<2, kTileKeys, false>;
-using Prefetcher = Prefetch<kKey, kWarpSize>;
 
 // From a warp of the scorer to the warps of the accumulators that have its rows, lane to lane.
 struct Handover {
@@ -37,65 +38,76 @@ struct Handover {
 
 struct SharedMemory {
   char queries[kRows * kRowBytes];
-  char tiles[kHopperStages * kTileKeys * kRowBytes];
+  char halves[kAccumulators][kHopperStages * kTileKeys * kHalfBytes];
+  char tails[kHopperStages * kTileKeys * kTailBytes];
   Handover handovers[kWarps];
   TicketRing tickets;
-  uint64_t ring_barriers[2 * kHopperStages];
-  ShareWindow window;
+  uint64_t ring_barriers[kAccumulators + 1][2 * kHopperStages];
+  ShareState<kSchedulingWarps * kWarpSize> shares;
+  Work first_work;
+
+  FIL_DEVICE HalfRing half_ring(int half) const {
+    return {shared_address(halves[half]), shared_address(ring_barriers[half])};
+  }
+  FIL_DEVICE TailRing tail_ring() const {
+    return {shared_address(tails), shared_address(ring_barriers[kAccumulators])};
+  }
 };
 static_assert(sizeof(SharedMemory) <= kHopperSharedMemory);
 
-enum { kLoadersBarrier = 1, kScorerBarrier };
+enum { kSchedulingBarrier = 1, kScorerBarrier, kAccumulatorsBarrier };
 
 FIL_DEVICE int own_warp() { return threadIdx.x / kWarpSize % kWarps; }
 FIL_DEVICE int own_row(int r) { return own_warp() * 16 + 8 * r + fragment_row(); }
 
-// Four warps add up the batch and prefetch. Then the first finds the block's items.
+// The first warp finds the block's items. The second helps it with the first of them.
 FIL_DEVICE void dispatch(const BatchParams& params, SharedMemory& memory) {
-  const NamedBarrier loaders{kLoadersBarrier, kWarpgroupSize};
-  const Shares<kWarps> shares(params, memory.window);
-  for (bool has_waited = false;; has_waited = true) {
-    const Request seen = shares.add_up();
-    loaders.sync();
-    if (own_warp() == 0) {
+  constexpr int kThreads = kSchedulingWarps * kWarpSize;
+  const NamedBarrier both{kSchedulingBarrier, kThreads};
+  const Shares<kSchedulingWarps, decltype(memory.shares)> shares(params, memory.shares);
+  const bool is_first_warp = uniform(own_warp()) == 0;
+  Work own{};
+  // A block that fills the GPU starts only when the previous kernel ends, too late for a guess to
+  // pay.
+  const bool guesses = params.schedule.prefetch_keys > 0;
+  if (!guesses) wait_for_previous_kernel();
+  for (bool has_waited = !guesses;; has_waited = true) {
+    shares.add_up();
+    both.sync();
+    if (is_first_warp) {
       shares.start();
-      const Work first = shares.next();
-      if (lane_id() == 0) memory.window.work = first;
+      own = shares.next_works();
+      if (lane_id() == max_of(first_lane_where(own.tile.rows > 0), 0)) memory.first_work = own;
     }
-    loaders.sync();
     if (has_waited) break;
-    Prefetch<kKey, kWarpgroupSize>::start_of(params, memory.window.work);
+    both.sync();
+    Prefetch<kKey, kThreads>::start_of(params, memory.first_work);
     wait_for_previous_kernel();
-    if (!loaders.any(shares.has_changed(seen))) break;
+    if (!uniform(both.any(shares.has_changed()))) break;
   }
-  if (own_warp() != 0) return;
-  Work work = memory.window.work;
-  if (lane_id() == 0) shares.post_merge(work);
-  for (unsigned round = 0;; work = shares.next()) {
-    memory.tickets.post(round++, work);
-    if (work.tile.rows == 0) return;
-    Prefetcher::page_table(params, work);
-    if (round > 1) Prefetcher::queries(params, work);
+  if (!is_first_warp) return;
+  unsigned round = 0;
+  for (unsigned found; (found = __ballot_sync(kAllLanes, own.tile.rows > 0));
+       own = shares.next_works()) {
+    for (; found; found &= found - 1, ++round) {
+      memory.tickets.post(round, own, 1, __ffs(found) - 1);
+      const Work& work = memory.tickets.work[round % TicketRing::kSlots];
+      Prefetch<kKey, kWarpSize>::page_table(params, work);
+      if (round > 0) Prefetch<kKey, kWarpSize>::queries(params, work);
+    }
   }
+  memory.tickets.post(round, {}, 1);
+  if (lane_id() == 0) shares.post_merge(memory.first_work);
 }
 
-FIL_DEVICE void load(const HopperParams<BatchParams>& all, SharedMemory& memory, Ring ring) {
-  const BatchParams& params = all.attention;
-  const KvPages& pages = params.batch.pages;
-  const TileColumns<0, kLatentBytes, kLatentBytes> latent{all.k, params.k, pages.k_stride};
-  const TileColumns<kLatentBytes, kTailBytes, kTailBytes> tail{all.v, params.batch.k_tail,
-                                                               pages.tail_stride};
+template <class Ring>
+FIL_DEVICE void load(const BatchParams& params, const TicketRing& tickets, Ring ring,
+                     PagedTensor tensor) {
+  PageLoader<Ring, Ring::kBytes> loader(params, ring, tensor, 0, 1);
   for (unsigned round = 0;; ++round) {
-    const Work& work = memory.tickets.take(round);
-    if (work.tile.rows == 0) break;
-    const KeyTiles tiles = key_tiles(params, work, kTileKeys);
-#pragma unroll 1
-    for (int index = 0; index < uniform(tiles.count); ++index) {
-      const int first_key = tiles.first_key + index * kTileKeys;
-      fill_from_pages(params, work, first_key, ring, latent, tail);
-      const int ahead = first_key + kPrefetchTiles * kTileKeys;
-      if (work.tile.first_row == 0) Prefetcher::keys(params, work, {ahead, ahead + kTileKeys});
-    }
+    const Work& work = tickets.take(round);
+    if (uniform(work.tile.rows) == 0) break;
+    loader.load(work, [](int, int) {});
   }
   let_next_kernel_start();
   wait_for_all_copies();
@@ -120,7 +132,9 @@ FIL_DEVICE void load_queries(const BatchParams& params, const Work& work, uint32
   commit_copies();
 }
 
-FIL_DEVICE void score(const BatchParams& params, SharedMemory& memory, Ring ring) {
+FIL_DEVICE void score(const BatchParams& params, SharedMemory& memory) {
+  HalfRing left = memory.half_ring(0), right = memory.half_ring(1);
+  TailRing tail = memory.tail_ring();
   const uint32_t queries = shared_address(memory.queries);
   Handover& handover = memory.handovers[own_warp()];
   Fragment<2, kTileKeys / 8> scores;
@@ -148,10 +162,18 @@ FIL_DEVICE void score(const BatchParams& params, SharedMemory& memory, Ring ring
     NamedBarrier{kScorerBarrier, kWarpgroupSize}.sync();
 
     for (int index = 0, count = uniform(tiles.count); index < count; ++index) {
-      ring.wait_for_tile();
-      start_row_products<kType, kRows, kTileKeys, kRowBytes>(scores, queries, ring.tile());
+      tail.wait_for_tile();
+      start_row_products<kType, kRows, kTileKeys, kTailBytes>(
+          scores, queries + kRows * kLatentBytes, tail.tile());
+      left.wait_for_tile();
+      start_row_products<kType, kRows, kTileKeys, kHalfBytes, true>(scores, queries, left.tile());
+      right.wait_for_tile();
+      start_row_products<kType, kRows, kTileKeys, kHalfBytes, true>(
+          scores, queries + kRows * kHalfBytes, right.tile());
       wait_for_wgmma<0>(scores);
-      ring.release(1);
+      tail.release(1);
+      left.skip();
+      right.skip();
       rules.apply(params, scores, tiles.first_key + index * kTileKeys, softmax);
       float2 rescale{1, 1}, normalise;
       if (index == 0 || softmax.would_overflow(scores)) {
@@ -183,8 +205,10 @@ FIL_DEVICE void score(const BatchParams& params, SharedMemory& memory, Ring ring
   }
 }
 
-FIL_DEVICE void accumulate(const BatchParams& params, SharedMemory& memory, Ring ring,
-                           int first_column) {
+FIL_DEVICE void accumulate(const BatchParams& params, SharedMemory& memory, int half) {
+  // The half that Q K^T needs first goes first, so that it is the first to be refilled.
+  const NamedBarrier turns{kAccumulatorsBarrier, kAccumulators * kWarpgroupSize};
+  HalfRing ring = memory.half_ring(half);
   const Handover& handover = memory.handovers[own_warp()];
   for (unsigned round = 0, handed = 0;; ++round) {
     const Work& work = memory.tickets.take(round);
@@ -203,7 +227,8 @@ FIL_DEVICE void accumulate(const BatchParams& params, SharedMemory& memory, Ring
       if (__any_sync(kAllLanes, rescale.x != 1 || rescale.y != 1)) {
         output.scale_rows({rescale.x, rescale.y});
       }
-      const ValueOperand<kTileKeys> values(ring.tile() + 2 * first_column * kTileKeys);
+      const ValueOperand<kTileKeys> values(ring.tile());
+      if (half == 1) turns.sync();
       fence_registers(output);
       begin_wgmma();
       FIL_UNROLL
@@ -211,12 +236,13 @@ FIL_DEVICE void accumulate(const BatchParams& params, SharedMemory& memory, Ring
       commit_wgmma();
       wait_for_wgmma<0>(output);
       ring.release(1);
+      if (half == 0) turns.sync();
     }
     FIL_UNROLL
     for (int r = 0; r < 2; ++r) {
       RowWriter<kMlaLatentDim>(params, destination(params, work, own_row(r)),
                                is_partial(params, work))
-          .write_fragment_row(output.at[r], first_column, r == 0 ? normalise.x : normalise.y,
+          .write_fragment_row(output.at[r], half * kOwnColumns, r == 0 ? normalise.x : normalise.y,
                               own_row(r) < work.tile.rows);
     }
   }
@@ -227,14 +253,15 @@ __global__ void __launch_bounds__(kMlaThreads, 1)
   extern __shared__ __align__(1024) char shared_memory[];
   SharedMemory& memory = *reinterpret_cast<SharedMemory*>(shared_memory);
   const BatchParams& params = all.attention;
-  const Ring ring(shared_address(memory.tiles), shared_address(memory.ring_barriers));
   if (threadIdx.x == 0) {
     for (const Handover& handover : memory.handovers) {
       barrier_at(handover.full).init(kWarpSize);
       barrier_at(handover.was_read).init(kAccumulators * kWarpSize);
     }
-    ring.init(1 + kAccumulators);
-    memory.tickets.init(1 + (1 + kAccumulators) * kWarps);
+    // A half is free once its accumulator is done with it, since that has waited for the scorer.
+    for (int half = 0; half < kAccumulators; ++half) memory.half_ring(half).init(1);
+    memory.tail_ring().init(1);
+    memory.tickets.init(kAccumulators + 1 + (1 + kAccumulators) * kWarps);
     Barrier::publish();
   }
   __syncthreads();
@@ -243,14 +270,22 @@ __global__ void __launch_bounds__(kMlaThreads, 1)
   const int warpgroup = uniform(threadIdx.x / kWarpgroupSize);
   if (warpgroup == 0) {
     keep_registers<kLoaderRegisters>();
-    dispatch(params, memory);
-    if (uniform(own_warp()) == 1) load(all, memory, ring);
+    const KvPages& pages = params.batch.pages;
+    const int warp = uniform(own_warp());
+    if (warp < kSchedulingWarps) dispatch(params, memory);
+    if (warp == 1) {
+      load(params, memory.tickets, memory.tail_ring(),
+           {all.v, params.batch.k_tail, pages.tail_stride});
+    } else if (const int half = warp - 2; half >= 0) {
+      load(params, memory.tickets, memory.half_ring(half),
+           {all.k, params.k, pages.k_stride, half * kOwnColumns});
+    }
   } else if (warpgroup == 1) {
     keep_registers<kScorerRegisters>();
-    score(params, memory, ring);
+    score(params, memory);
   } else {
     claim_registers<kAccumulatorRegisters>();
-    accumulate(params, memory, ring, (warpgroup - 2) * kOwnColumns);
+    accumulate(params, memory, warpgroup - 2);
   }
 }
 

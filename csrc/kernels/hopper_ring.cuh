@@ -17,7 +17,7 @@ FIL_DEVICE bool is_elected() {
 
 // What lies outside the tensor reads as zeros.
 struct BoxOrigin {
-  int page, head, slot;
+  int page, head, slot, column = 0;
 };
 
 template <int kStages, int kTileKeys, int kRowBytes, int kElementBytes>
@@ -25,7 +25,7 @@ class TileRing {
   static constexpr int kTileBytes = kTileKeys * kRowBytes;
 
  public:
-  static constexpr int kKeys = kTileKeys;
+  static constexpr int kKeys = kTileKeys, kBytes = kRowBytes;
   static constexpr int kBarrierBytes = 2 * kStages * sizeof(uint64_t);
 
   FIL_DEVICE TileRing(uint32_t tiles, uint32_t barriers) : tiles_(tiles), barriers_(barriers) {}
@@ -59,17 +59,16 @@ class TileRing {
   }
 
   // Within fill(), from one lane: one box to the tile's rows from `row` on.
-  template <int kFirstByte = 0, int kBytes = kRowBytes>
   FIL_DEVICE void copy_box(const TensorMap& map, int row, BoxOrigin from, int blocks) const {
     FIL_UNROLL
-    for (int panel = 0; panel < kBytes / kPanelBytes; ++panel) {
+    for (int panel = 0; panel < kRowBytes / kPanelBytes; ++panel) {
 #define FIL_COPY(multicast, mask)                                                             \
   asm volatile(                                                                               \
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes" multicast \
       " [%0], [%1, {%2,%3,%4,%5}], [%6]" mask                                                 \
-      ";" ::"r"(tile() + kFirstByte * kTileKeys + (panel * kTileKeys + row) * kPanelBytes),   \
-      "l"(&map), "r"(panel * kPanelBytes / kElementBytes), "r"(from.slot), "r"(from.head),    \
-      "r"(from.page), "r"(full(stage_).address), "h"(uint16_t{3})                             \
+      ";" ::"r"(tile() + (panel * kTileKeys + row) * kPanelBytes),                            \
+      "l"(&map), "r"(from.column + panel * kPanelBytes / kElementBytes), "r"(from.slot),      \
+      "r"(from.head), "r"(from.page), "r"(full(stage_).address), "h"(uint16_t{3})             \
       : "memory")
       if (blocks == 1) {
         FIL_COPY("", "");
@@ -84,8 +83,8 @@ class TileRing {
     FIL_UNROLL
     for (int panel = 0; panel < kRowBytes / kPanelBytes; ++panel) {
       asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1,%2,%3,%4}];" ::"l"(&map),
-                   "r"(panel * kPanelBytes / kElementBytes), "r"(from.slot), "r"(from.head),
-                   "r"(from.page));
+                   "r"(from.column + panel * kPanelBytes / kElementBytes), "r"(from.slot),
+                   "r"(from.head), "r"(from.page));
     }
   }
 
@@ -102,6 +101,9 @@ class TileRing {
     if (lane_id() < blocks) empty(stage_).arrive_in_block(lane_id());
     advance();
   }
+
+  // For a consumer that the ring does not count.
+  FIL_DEVICE void skip() { advance(); }
 
  private:
   FIL_DEVICE Barrier full(int stage) const { return {barriers_ + 16 * stage}; }

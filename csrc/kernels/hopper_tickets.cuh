@@ -8,6 +8,7 @@ namespace flashinfer_lite {
 
 FIL_DEVICE Barrier barrier_at(const uint64_t& barrier) { return {shared_address(&barrier)}; }
 
+// The first block of a pair posts to both.
 struct TicketRing {
   static constexpr int kSlots = 3;
 
@@ -22,21 +23,30 @@ struct TicketRing {
   }
 
   // Whole warps call these. A tile without rows ends the block's work.
-  FIL_DEVICE void post(unsigned round, const Work& next) {
-    barrier_at(was_read[round % kSlots]).wait(round / kSlots % 2 ^ 1);
-    if (lane_id() == 0) {
-      work[round % kSlots] = next;
-      barrier_at(posted[round % kSlots]).arrive();
-    }
+  FIL_DEVICE void post(unsigned round, const Work& next, int blocks, int from_lane = 0) {
+    wait_until_read(round - kSlots);
+    if (lane_id() == from_lane) work[round % kSlots] = next;
     __syncwarp();
+    if (blocks > 1) {
+      constexpr int kWords = sizeof(Work) / sizeof(float);
+      const uint32_t word = shared_address(&work[round % kSlots]) + lane_id() * sizeof(float);
+      const Barrier theirs{in_block(shared_address(&posted[round % kSlots]), 1)};
+      if (lane_id() == 0) theirs.arrive_there_expecting(sizeof(Work));
+      if (lane_id() < kWords) send(in_block(word, 1), theirs, shared_at<float>(word));
+    }
+    if (lane_id() == 0) barrier_at(posted[round % kSlots]).arrive();
   }
 
   // It stays in place until the warp asks for the next, and so takes no registers.
   FIL_DEVICE const Work& take(unsigned round) const {
     __syncwarp();
-    if (round > 0 && lane_id() == 0) barrier_at(was_read[(round - 1) % kSlots]).arrive();
+    if (round > 0 && lane_id() == 0) barrier_at(was_read[(round - 1) % kSlots]).arrive_in_block(0);
     barrier_at(posted[round % kSlots]).wait(round / kSlots % 2);
     return work[round % kSlots];
+  }
+
+  FIL_DEVICE void wait_until_read(int round) const {
+    if (round >= 0) barrier_at(was_read[round % kSlots]).wait(round / kSlots % 2);
   }
 };
 static_assert(sizeof(TicketRing) == kTicketBytes);

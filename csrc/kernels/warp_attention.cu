@@ -20,10 +20,11 @@ constexpr bool kFewRows = kVariant.family <= Family::kWarpRows16;
 constexpr int kValueDim = kVariant.v_dim(), kValueColumns = kTiling.value_columns;
 constexpr int kThreads = kTiling.threads(), kTeams = kTiling.teams, kTeamWarps = kTiling.team_warps;
 constexpr int kRowGroups = kTiling.row_groups, kTileKeys = kTiling.tile_keys;
-constexpr int kTeamBytes = kTiling.team_bytes(), kStatePitch = kTiling.state_pitch();
+constexpr int kTeamBytes = kTiling.team_bytes();
 constexpr int kQueries = kTiling.queries_offset(), kRopeTable = kTiling.rope_offset();
 constexpr int kInbox = kTiling.inbox_offset();
-constexpr int kRowVectors = kValueColumns / kMergeWidth;
+[[maybe_unused]] constexpr int kStatePitch = kTiling.state_pitch(),
+                               kRowVectors = kValueColumns / kMergeWidth;
 
 using Params = ParamsFor<kBatched>;
 using Products = WarpProducts<kKey>;
@@ -42,8 +43,11 @@ FIL_DEVICE int first_row_of(int warp) {
 
 FIL_DEVICE int first_column() { return kValueDim > kValueColumns ? blockIdx.y * kValueColumns : 0; }
 
-// The block, through one item after another.
+// The block, through one item after another. Its states are laid out as for a Layout's kernels.
+template <class Layout = Params>
 class Block {
+  static constexpr bool kHasNext = std::is_same_v<Layout, BatchParams> && kFewRows;
+
  public:
   FIL_DEVICE Block(const Params& params, uint32_t shared)
       : params_(params),
@@ -52,7 +56,7 @@ class Block {
         stream_(params, shared + team() * kTeamBytes),
         products_(shared + kQueries + first_row_of(warp_) * Products::QueryTile::kPanelBytes) {}
 
-  FIL_DEVICE int warp() const { return warp_; }
+  FIL_DEVICE WarpKvStream<kKey>& stream() { return stream_; }
 
   FIL_DEVICE void fill_rope_table() {
     if constexpr (kVariant.rope) {
@@ -82,8 +86,11 @@ class Block {
     queries.start();
   }
 
-  FIL_DEVICE void attend(const Work& work, const Cluster* cluster) {
-    stream_.start();
+  FIL_DEVICE void attend(const Work& work, const Cluster* cluster, const Work* next = nullptr) {
+    if constexpr (kHasNext) {
+      const Layout& params = params_;
+      if (next) Prefetcher::queries(params, *next), Prefetcher::page_table(params, *next);
+    }
     if (params_.has_device_scales()) load_scales(work.tile);
     stream_.wait_for_oldest();
     __syncthreads();
@@ -114,13 +121,19 @@ class Block {
         softmax_.weigh<Products::kMma>(scores, 2 * n, weights[n], softmax_.sum);
       products_.accumulate_values(output, weights, stream_.values());
     }
+    if constexpr (kHasNext) {
+      if (next) stream_.prefetch(*next, team());
+    }
     softmax_.gather_sums();
     if (kTeams > 1 || kBatched) stream_.finish();
     if constexpr (kTeams > 1) {
       leave_state(work.tile, output);
       merge_teams(work, cluster);
     } else {
-      write_rows(work, output);
+      // The loop has no registers to keep the tile in.
+      write_rows(
+          kBatched ? work : Work{{}, row_tile(params_, unhoisted(blockIdx.x)), {}, work.splits},
+          output);
     }
   }
 
@@ -143,7 +156,8 @@ class Block {
   }
 
   FIL_DEVICE RowWriter<kValueDim> writer_for(const Work& work, int row) const {
-    return {params_, destination(params_, work, row), is_partial(params_, work)};
+    const Layout& layout = params_;
+    return {params_, destination(layout, work, row), is_partial(layout, work)};
   }
 
   FIL_DEVICE void write_rows(const Work& work, const Products::Output& output) const {
@@ -161,7 +175,8 @@ class Block {
       const float factor =
           value_scale * writer.write_stats(softmax_.max[r], softmax_.sum[r],
                                            is_row && fragment_column() == 0 && blockIdx.y == 0);
-      writer.write_fragment_row<Products::kFp8>(output.at[r], first_column(), factor, is_row);
+      writer.template write_fragment_row<Products::kFp8>(output.at[r], first_column(), factor,
+                                                         is_row);
     }
   }
 
@@ -232,10 +247,19 @@ class Block {
 // device by then may have been stale, but is in L2 afterwards.
 template <class Params>
 FIL_DEVICE void attend_one_item(const Params& params, uint32_t shared) {
-  const RowTile tile = row_tile(params, blockIdx.x);
   const FastDivisor splits = params.schedule.grid.splits;
-  Block block(params, shared);
-  Work work = split_work(params, guess_request(params), tile, splits, kTileKeys);
+  Request request;
+  RowTile tile;
+  if constexpr (kBatched) {
+    const auto [index, item] = params.batch.request_items.divide(blockIdx.x);
+    request = guess_request(params, index);
+    tile = row_tile(params, params.schedule.grid, request.q_len, item);
+  } else {
+    request = guess_request(params);
+    tile = row_tile(params, blockIdx.x);
+  }
+  Block<AttentionParams> block(params, shared);
+  Work work = split_work(params, request, tile, splits, kTileKeys);
   block.set_keys(work);
   if (kHopperOrLater && params.schedule.prefetch_keys > 0) Prefetcher::start_of(params, work);
   const bool in_cluster = kTeams > 1 && is_in_cluster(params);
@@ -248,81 +272,114 @@ FIL_DEVICE void attend_one_item(const Params& params, uint32_t shared) {
 
   wait_for_previous_kernel();
   block.start(queries, true);
-  if (params.kv_len) {
-    if (const Request request = load_request(params); request.kv_len != work.request.kv_len) {
-      work = split_work(params, request, tile, splits, kTileKeys);
-      block.set_keys(work);
+  const auto correct = [&](Request truth) {
+    work = split_work(params, truth, tile, splits, kTileKeys);
+    block.set_keys(work);
+  };
+  if constexpr (kBatched) {
+    // The guess is checked while its keys load.
+    const bool has_moved = block.stream().start_on_guess(work);
+    const Request truth = load_request(params, request.index);
+    check_request(truth);
+    if (__any_sync(kAllLanes, truth != request || has_moved)) {
+      wait_for_all_copies();
+      correct(truth);
+      block.stream().start();
     }
+  } else {
+    if (params.kv_len) {
+      if (const Request truth = load_request(params); truth != request) correct(truth);
+    }
+    block.stream().start();
   }
   block.attend(work, &cluster);
 }
 
-// The first work is found before the wait too, and found again only if the lengths then differ.
+// The first works are found before the wait too, and found again only if the lengths then differ.
 template <class Params>
 FIL_DEVICE void attend_share(const Params& params, uint32_t shared) {
-  ShareWindow& window = shared_at<ShareWindow>(shared + kInbox);
-  const Shares<kThreads / kWarpSize> shares(params, window);
-  const Work& work = window.work;
-  Block block(params, shared);
+  WarpSchedule& schedule = shared_at<WarpSchedule>(shared + kInbox);
+  const Shares<kThreads / kWarpSize, decltype(schedule.state)> shares(params, schedule.state);
+  Block<> block(params, shared);
   block.fill_rope_table();
-  for (bool is_first = true, has_waited = params.batch.overlaps_list;;) {
-    const Request seen = is_first ? shares.add_up() : Request{};
+  const bool is_needed = !params.batch.overlaps_list || uniform(params.batch.list->has_shares);
+  if (!is_needed && threadIdx.x == 0) shares.post_merge({});
+  enum Phase { kGuessing, kStarting, kUnderWay };
+  for (int phase = params.batch.overlaps_list ? kStarting : kGuessing, index = 0; is_needed;) {
+    if (phase != kUnderWay) shares.add_up();
     __syncthreads();
-    if (block.warp() == 0) {
-      if (is_first) shares.start();
-      const Work next = shares.next();
-      if (threadIdx.x == 0) window.work = next;
+    if (index == 0) {
+      if (uniform(threadIdx.x / kWarpSize) == 0) {
+        if (phase != kUnderWay) shares.start();
+        const Work own = shares.next_works();
+        const unsigned found = __ballot_sync(kAllLanes, own.tile.rows > 0);
+        if (own.tile.rows > 0 || !found)
+          schedule.works[__popc(found & (1u << lane_id()) - 1)] = own;
+        schedule.count = __popc(found);
+      }
+      __syncthreads();
     }
-    __syncthreads();
+    const Work& work = schedule.works[index];
+    const int count = uniform(schedule.count);
+    if (phase == kGuessing && kHopperOrLater) Prefetcher::start_of(params, work);
     const Queries queries(params, work, shared);
+    if (count > 0) block.set_rows(work.tile);
     Prefetcher::page_table(params, work);
-    if (uniform(work.tile.rows) > 0) block.set_rows(work.tile);
-    if (!has_waited) {
-      if (kHopperOrLater) Prefetcher::start_of(params, work);
-      wait_for_previous_kernel();
-    }
     block.set_keys(work);
-    if (!has_waited) {
-      has_waited = true;
-      if (kHopperOrLater && __syncthreads_or(shares.has_changed(seen))) continue;
+    const bool is_guess = phase == kGuessing && kHopperOrLater;
+    if (is_guess) wait_for_previous_kernel();
+    const int next = index + 1 < count ? index + 1 : 0;
+    const bool is_last = next == 0 && shares.is_at_end();
+    block.start(queries, is_last);
+    if (is_guess) {
+      phase = kStarting;
+      const bool has_moved = block.stream().start_on_guess(work);
+      if (uniform(__syncthreads_or(shares.has_changed() || has_moved))) {
+        wait_for_all_copies();
+        continue;
+      }
+    } else {
+      block.stream().start();
     }
-    if (is_first && threadIdx.x == 0) shares.post_merge(work);
-    is_first = false;
-    if (uniform(work.tile.rows) == 0) break;
-    block.start(queries, shares.is_at_end());
-    block.attend(work, nullptr);
-    if (shares.is_at_end()) break;
+    if (phase != kUnderWay && threadIdx.x == 0) shares.post_merge(work);
+    phase = kUnderWay;
+    if (count == 0) break;
+    index = next;
+    block.attend(work, nullptr, index > 0 ? &schedule.works[index] : nullptr);
+    if (is_last) break;
   }
+  let_next_kernel_start();
   if (params.batch.overlaps_list && blockIdx.x == 0) wait_for_previous_kernel();
 }
 
 template <class Params>
 FIL_DEVICE void attend_listed(const Params& params, uint32_t shared) {
-  Work& work = shared_at<ShareWindow>(shared + kInbox).work;
-  Block block(params, shared);
+  Work& work = shared_at<Work>(shared + kInbox);
+  Block<> block(params, shared);
   block.fill_rope_table();
   wait_for_previous_kernel();
   for (bool is_first = true;; is_first = false) {
-    if (block.warp() == 0) {
-      const Work next = take_from_list(params, is_first, kTileKeys);
+    if (uniform(threadIdx.x / kWarpSize) == 0) {
+      const Work next = take_from_list(params, blockIdx.x, is_first, kTileKeys);
       if (threadIdx.x == 0) work = next;
     }
     __syncthreads();
     if (uniform(work.tile.rows) == 0) return;
     block.set_keys(work);
     block.start(Queries(params, work, shared), true);
+    block.stream().start();
     block.set_rows(work.tile);
     block.attend(work, nullptr);
     __syncthreads();
   }
 }
 
-template <class Params>
+template <bool kFixedGrid>
 __global__ void __launch_bounds__(kThreads, kTiling.blocks_per_sm())
     warp_attention(const __grid_constant__ Params params) {
   extern __shared__ __align__(128) char shared_memory[];
   const uint32_t shared = uniform(shared_address(shared_memory));
-  if constexpr (!kBatched) {
+  if constexpr (kFixedGrid) {
     attend_one_item(params, shared);
   } else if constexpr (kFewRows) {
     attend_share(params, shared);
@@ -333,6 +390,8 @@ __global__ void __launch_bounds__(kThreads, kTiling.blocks_per_sm())
 
 }  // namespace
 
-FIL_EXPORT_KERNELS(warp_attention<Params>, merge_kernel<kBatched, kValueDim>())
+// Where the last is not called for, it is the first again.
+FIL_EXPORT_KERNELS(warp_attention<!kBatched>, merge_splits<kValueDim>,
+                   warp_attention<!kBatched || kFewRows>)
 
 }  // namespace flashinfer_lite

@@ -1,9 +1,7 @@
 // Where a thread of the warp kernel finds its bytes of each tile of K and V.
 #pragma once
 
-#include <cassert>
-
-#include "core/batch.h"
+#include "device/checks.cuh"
 #include "device/shared_tile.cuh"
 
 namespace flashinfer_lite {
@@ -46,7 +44,6 @@ class DenseKvRows {
   }
 
   FIL_DEVICE void begin_tile(const AttentionParams&) const {}
-  FIL_DEVICE void check() const {}
 
   FIL_DEVICE const char* keys(const AttentionParams& params, int pass) {
     return step<typename Copies::Key>(keys_, params.k.token_stride, pass);
@@ -90,19 +87,33 @@ class PagedKvRows {
     look_up(pages);
   }
 
+  // A row past the end is not read, whatever its address.
+  FIL_DEVICE void look_up(const KvPages& pages) {
+    const Indices table{table_, pages.table.stride, pages.table.is_int64};
+    place_ = place_of(pages, table.only_if(key_ < end_), key_);
+  }
+
+  FIL_DEVICE Index next_page() const { return place_.page; }
+
+  // For a page that was looked up before the wait, and so is no error yet.
+  FIL_DEVICE void make_safe(const KvPages& pages) {
+    if (!holds(pages, place_)) place_.page = {};
+  }
+
+  static FIL_DEVICE void prefetch(const BatchParams& params, const Work& work, int first_key) {
+    PagedKvRows rows;
+    rows.aim(params, work, first_key);
+    if (rows.key_ < rows.end_ && holds(params.batch.pages, rows.place_))
+      prefetch_l2<Copies::kValueBytes>(rows.rows_.at(rows.place_));
+  }
+
   FIL_DEVICE void begin_tile(const BatchParams& params) {
     const KvPages& pages = params.batch.pages;
-    if (!holds(pages, place_)) has_bad_page_ = true, place_.page.low = 0;
+    check_page(__all_sync(kAllLanes, holds(pages, place_)));
     row_ = rows_.at(place_);
     tail_ = tails_.at(place_);
     key_ += Copies::kTileStride;
     look_up(pages);
-  }
-
-  FIL_DEVICE void check() const {
-    if (!__any_sync(kAllLanes, has_bad_page_)) return;
-    assert(false && "a page number lies outside k and v");
-    __trap();  // Tells the compiler that no register has to survive the call.
   }
 
   FIL_DEVICE const char* keys(const BatchParams&, int pass) const {
@@ -128,20 +139,11 @@ class PagedKvRows {
     return from_lane(row, 2 * pass + parity, Copy::kRowLanes) + Copy::first_byte(lane_id());
   }
 
-  // A row past the end is not read, whatever its address.
-  FIL_DEVICE void look_up(const KvPages& pages) {
-    const bool is_key = key_ < end_;
-    const Indices table{is_key ? table_ : nullptr, pages.table.stride,
-                        is_key && pages.table.is_int64};
-    place_ = place_of(pages, table, key_);
-  }
-
   RequestRows rows_, tails_;
   const char* table_;
   int key_, end_;
   KeyPlace place_;
   const char *row_, *tail_;
-  bool has_bad_page_ = false;
 };
 
 }  // namespace flashinfer_lite

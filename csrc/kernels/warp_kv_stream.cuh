@@ -39,6 +39,22 @@ class WarpKvStream {
     rows_.aim(params_, work, first_key_);
   }
 
+  // start(), with a first page that was looked up before the wait. Returns whether that page, for
+  // this lane's row, has changed since.
+  FIL_DEVICE bool start_on_guess(const Work& work) {
+    rows_.make_safe(params_.batch.pages);
+    const Index guess = rows_.next_page();
+    start();
+    PagedKvRows<kKey> truth;
+    truth.aim(params_, work, first_key_);
+    return truth.next_page() != guess;
+  }
+
+  // After the last tile: the first of the next work, so that memory stays busy through the merge.
+  FIL_DEVICE void prefetch(const Work& next, int team) const {
+    rows_.prefetch(params_, next, next.keys.any.begin + team * kKeys);
+  }
+
   FIL_DEVICE int tiles() const { return tiles_; }
   FIL_DEVICE int first_key(int tile) const { return first_key_ + tile * kTileStride; }
 
@@ -61,7 +77,6 @@ class WarpKvStream {
 
   // After this the ring may be reused.
   FIL_DEVICE void finish() const {
-    rows_.check();
     wait_for_copies<0>();
     sync();
   }

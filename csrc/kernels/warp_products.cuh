@@ -114,7 +114,8 @@ struct WarpProducts {
   }
 
  private:
-  static constexpr bool kHoldsQueries = kRowGroups == 1 && kHalfSteps <= 8;
+  static constexpr bool kHoldsQueries =
+      kRowGroups == 1 && kHalfSteps <= 8 && (!kVariant.batched || kTiling.blocks_per_sm() == 1);
 
   FIL_DEVICE void add_step(Scores& sum, uint32_t keys, int step) const {
     Vector<uint32_t, 4> q[kRowGroups / 2];

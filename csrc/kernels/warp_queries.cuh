@@ -26,7 +26,7 @@ class WarpQueries {
   // after.
   FIL_DEVICE WarpQueries(const ParamsFor<kVariant.batched>& params, const Work& work,
                          uint32_t shared)
-      : shared_(pinned(shared + kQueries + Copy::first_offset(threadIdx.x))),
+      : shared_(pinned(shared + kQueries + Copy::first_offset(unhoisted(threadIdx.x)))),
         rows_left_(pinned(work.tile.rows - int(Copy::first_row(threadIdx.x)))) {
     const unsigned byte = Copy::first_byte(threadIdx.x);
     FIL_UNROLL

@@ -10,9 +10,11 @@
 namespace flashinfer_lite {
 namespace {
 
+constexpr int kMostBatchBlocks = 8192;  // For each tensor.
+
 AttentionVariant convert_variant(AttentionVariant given, AttentionVariant attend) {
-  return {Family::kConvert, given.q,        given.kv,
-          given.qk_octets,  given.v_octets, given.rope && !attend.rope};
+  return {Family::kConvert,           given.q, given.kv, given.qk_octets, given.v_octets,
+          given.rope && !attend.rope, false,   false,    given.batched};
 }
 
 }  // namespace
@@ -62,7 +64,7 @@ std::vector<VariantKey> keys_of(AttentionVariant given, const std::vector<Kernel
 }
 
 ConvertPlan plan_conversion(AttentionVariant given, const AttentionParams& params, int64_t keys,
-                            const KernelChoices& kernels, ScratchLayout& scratch) {
+                            int requests, const KernelChoices& kernels, ScratchLayout& scratch) {
   const struct {
     bool is_converted;
     int64_t tokens, heads, dim;
@@ -76,7 +78,12 @@ ConvertPlan plan_conversion(AttentionVariant given, const AttentionParams& param
       const int64_t head_sets = tokens * ceil_div<int64_t>(heads, kConvertHeads);
       if (head_sets > INT32_MAX)
         fail("k has ", tokens, " keys of ", heads, " heads; expected under 2^33 in all");
-      blocks += ceil_div<int64_t>(head_sets * (dim / 2 / convert_width(dim)), kConvertThreads);
+      const int64_t needed =
+          ceil_div<int64_t>(head_sets * (dim / 2 / convert_width(dim)), kConvertThreads);
+      // A batch's blocks loop, since its tokens may be far fewer than there is room for.
+      blocks += given.batched
+                    ? round_up<int64_t>(min_of<int64_t>(needed, kMostBatchBlocks), requests)
+                    : needed;
       plan.converted_at[i] = scratch.reserve(tokens * heads * dim * 2);
     }
     plan.block_ends[i] = int(blocks);

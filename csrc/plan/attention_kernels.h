@@ -72,6 +72,6 @@ struct ConvertPlan {
 };
 
 ConvertPlan plan_conversion(AttentionVariant given, const AttentionParams& params, int64_t keys,
-                            const KernelChoices& kernels, ScratchLayout& scratch);
+                            int requests, const KernelChoices& kernels, ScratchLayout& scratch);
 
 }  // namespace flashinfer_lite

@@ -51,48 +51,19 @@ Splitting follow_wishes(Splitting choice, const PlanWishes& wishes, int largest_
 Schedule make_schedule(const AttentionParams& params, const UnsplitWork& work, int tile_rows,
                        Splitting splitting, int workers, const Gpu& gpu) {
   const auto [splits, merge] = splitting;
-  const int row_tiles = ceil_div(params.q_len * params.group.value(), tile_rows);
   // Rounds and sections both run back and forth. If a section were about one round long, the same
   // workers would get every long item.
   const int fewest_items = work.shortest_keys < work.longest_keys ? workers * 3 / 2 : 0;
   const int prefetch_bytes = merge == SplitMerge::kCluster ? kPrefetchBytes / 2 : kPrefetchBytes;
   return {
-      .grid = item_grid(params.kv_heads, row_tiles, work, splits, fewest_items, gpu.l2_bytes),
+      .grid = item_grid(params.kv_heads, work, splits, fewest_items, gpu.l2_bytes),
       .tile_rows = tile_rows,
-      .items = row_tiles * params.kv_heads * splits,
+      .items = work.row_tiles * params.kv_heads * splits,
       .prefetch_keys = prefetch_bytes / work.key_bytes / (work.blocks * splits),
       .merge = merge,
       .merge_lanes_log2 =
           uint8_t(std::bit_width(unsigned(ceil_div(min_of(splits, kMostSplits), kMergeBatch) - 1))),
   };
-}
-
-Launch plan_warp(AttentionParams& params, AttentionVariant variant, const Gpu& gpu,
-                 const PlanWishes& wishes) {
-  const WarpTiling tiling = warp_tiling(variant);
-  const int slices = value_slices(variant);
-  const UnsplitWork work = unsplit_work(params, variant, tiling.rows(), slices);
-  const bool few_rows = tiling.teams > 1;
-  const bool may_cluster =
-      few_rows && gpu.has_clusters() && tiling.shared_bytes(true) <= gpu.shared_memory;
-  const Splitting splitting =
-      follow_wishes(few_rows ? split_for_bandwidth(work, tiling, may_cluster, gpu)
-                             : split_for_arithmetic(work, 2 * gpu.sm_count, 1),
-                    wishes, may_cluster ? gpu.largest_cluster() : 1, work.blocks);
-  params.schedule = make_schedule(params, work, tiling.rows(), splitting, 0, gpu);
-
-  const bool in_cluster = splitting.merge == SplitMerge::kCluster;
-  const int blocks = work.blocks * splitting.splits;
-  params.schedule.short_rings = blocks > gpu.sm_count * 3 / 4;
-  const bool takes_own_sm =
-      few_rows && gpu.has_pdl() && splitting.merge == SplitMerge::kKernel && blocks <= gpu.sm_count;
-  return {.variant = key_of(variant),
-          .kernel = kAttend,
-          .grid = {params.schedule.items, slices},
-          .block = {tiling.threads(), 1},
-          .shared_bytes =
-              max_of(tiling.shared_bytes(in_cluster), takes_own_sm ? over_half_an_sm(gpu) : 0),
-          .cluster = in_cluster ? splitting.splits : 1};
 }
 
 // Half a block's rows, one block's, or those of a pair of blocks that share their loads.
@@ -137,20 +108,49 @@ Launch plan_hopper(AttentionParams& params, AttentionVariant variant, const Gpu&
           .cluster = cluster};
 }
 
-void plan_merge_kernel(const AttentionProblem& problem, AttentionPlan& plan) {
-  const AttentionParams& params = problem.params;
-  const int64_t rows = int64_t{params.q_len} * params.query_heads;
-  const int64_t states = rows * params.schedule.grid.splits.value();
-  const int64_t threads = rows * problem.variant.v_dim() / kMergeWidth
-                          << params.schedule.merge_lanes_log2;
-  plan.scratch.reserve_states(states, problem.variant.v_dim());
-  plan.merge_splits = {.variant = plan.attend.variant,
-                       .kernel = kMergeSplits,
-                       .grid = {int(ceil_div<int64_t>(threads, kMergeThreads)), 1},
-                       .block = {kMergeThreads, 1}};
+}  // namespace
+
+Launch plan_warp(AttentionParams& params, int requests, AttentionVariant variant, const Gpu& gpu,
+                 const PlanWishes& wishes) {
+  const WarpTiling tiling = warp_tiling(variant);
+  const int slices = value_slices(variant);
+  const UnsplitWork work = unsplit_work(params, {params.q_len / requests, params.kv_capacity},
+                                        tiling.rows(), key_bytes(variant), slices * requests);
+  const bool few_rows = tiling.teams > 1;
+  const bool may_cluster =
+      few_rows && gpu.has_clusters() && tiling.shared_bytes(true) <= gpu.shared_memory;
+  const Splitting splitting =
+      follow_wishes(few_rows ? split_for_bandwidth(work, tiling, may_cluster, gpu)
+                             : split_for_arithmetic(work, 2 * gpu.sm_count, 1),
+                    wishes, may_cluster ? gpu.largest_cluster() : 1, work.blocks);
+  params.schedule = make_schedule(params, work, tiling.rows(), splitting, 0, gpu);
+
+  const bool in_cluster = splitting.merge == SplitMerge::kCluster;
+  const int blocks = work.blocks * splitting.splits;
+  params.schedule.short_rings = blocks > gpu.sm_count * 3 / 4;
+  const bool takes_own_sm =
+      few_rows && gpu.has_pdl() && splitting.merge == SplitMerge::kKernel && blocks <= gpu.sm_count;
+  return {.variant = key_of(variant),
+          .kernel = kAttend,
+          .grid = {params.schedule.items * requests, slices},
+          .block = {tiling.threads(), 1},
+          .shared_bytes =
+              max_of(tiling.shared_bytes(in_cluster), takes_own_sm ? over_half_an_sm(gpu) : 0),
+          .cluster = in_cluster ? splitting.splits : 1};
 }
 
-}  // namespace
+Launch plan_merge_kernel(const AttentionParams& params, VariantKey variant,
+                         ScratchLayout& scratch) {
+  if (params.schedule.merge != SplitMerge::kKernel) return {};
+  const int v_dim = variant_of<AttentionVariant>(variant).v_dim();
+  const int64_t rows = int64_t{params.q_len} * params.query_heads;
+  const int64_t threads = rows * v_dim / kMergeWidth << params.schedule.merge_lanes_log2;
+  scratch.reserve_states(rows * params.schedule.grid.splits.value(), v_dim);
+  return {.variant = variant,
+          .kernel = kMergeSplits,
+          .grid = {int(ceil_div<int64_t>(threads, kMergeThreads)), 1},
+          .block = {kMergeThreads, 1}};
+}
 
 AttentionPlan plan_attention(AttentionProblem& problem, const Gpu& gpu, const PlanWishes& wishes) {
   AttentionParams& params = problem.params;
@@ -159,12 +159,12 @@ AttentionPlan plan_attention(AttentionProblem& problem, const Gpu& gpu, const Pl
   const KernelChoices kernels = choose_kernels(problem, gpu, wishes.kernel);
   if (kernels.converts()) {
     plan.convert =
-        plan_conversion(problem.variant, params, params.kv_capacity, kernels, plan.scratch);
+        plan_conversion(problem.variant, params, params.kv_capacity, 1, kernels, plan.scratch);
   }
   plan.attend = kernels.attend.family == Family::kHopper
                     ? plan_hopper(params, kernels.attend, gpu, wishes)
-                    : plan_warp(params, kernels.attend, gpu, wishes);
-  if (params.schedule.merge == SplitMerge::kKernel) plan_merge_kernel(problem, plan);
+                    : plan_warp(params, 1, kernels.attend, gpu, wishes);
+  plan.merge_splits = plan_merge_kernel(params, plan.attend.variant, plan.scratch);
   return plan;
 }
 

@@ -17,6 +17,12 @@ struct AttentionPlan {
 AttentionPlan plan_attention(AttentionProblem& problem, const Gpu& gpu,
                              const PlanWishes& wishes = {});
 
+// Two of its steps, which also serve a batch of requests that all have as many tokens. The first
+// fills in the schedule of one request.
+Launch plan_warp(AttentionParams& params, int requests, AttentionVariant variant, const Gpu& gpu,
+                 const PlanWishes& wishes);
+Launch plan_merge_kernel(const AttentionParams& params, VariantKey variant, ScratchLayout& scratch);
+
 // Every key that plan_attention can choose for problems of this variant.
 std::vector<VariantKey> attention_variants(AttentionVariant variant, const Gpu& gpu);
 

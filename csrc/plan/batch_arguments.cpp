@@ -81,7 +81,7 @@ int64_t check_page_table(const BatchArguments& in, Batch& batch) {
   if (table.sizes.back() >= kMaxExtent) {
     fail(table.name, " has shape ", table.sizes, "; expected fewer than 2^30 pages");
   }
-  batch.kv_extent = in.k.elements() > 0 ? int(table.sizes.back()) : 0;
+  batch.kv_extent = int(table.sizes.back());
   if (in.block_tables) {
     refuse({&in.kv_indptr, &in.page_indices, &in.last_page_len}, "with block_tables");
     if (!in.kv_lens) fail("kv_lens is None; expected each request's length, with block_tables");
@@ -126,7 +126,9 @@ void check_addressing(const BatchArguments& in, bool is_paged, BatchParams& para
   batch.kv_extent = slots;
   if (is_paged) {
     requests = check_page_table(in, batch);
-    params.kv_capacity = int(min_of<int64_t>(int64_t{batch.kv_extent} * slots, kMaxExtent - 1));
+    pages.entry_slots = pages.size.value();
+    const int64_t keys = pages.count > 0 ? int64_t{batch.kv_extent} * slots : 0;
+    params.kv_capacity = int(min_of<int64_t>(keys, kMaxExtent - 1));
   } else if (in.kv_indptr) {
     refuse({&in.last_page_len, &in.kv_starts, &in.kv_ends}, "for ragged k and v");
     requests = check_kv_indptr(in.kv_indptr, batch);
@@ -138,8 +140,8 @@ void check_addressing(const BatchArguments& in, bool is_paged, BatchParams& para
   }
   if (requests > kMostRequests) fail("there are ", requests, " requests; expected 2^24 at most");
   batch.size = int(requests);
-  batch.kv_lens = check_per_request(in.kv_lens, requests);
-  batch.last_page_len = check_per_request(in.last_page_len, requests);
+  batch.counts_last_page = bool(in.last_page_len);
+  batch.kv_lens = check_per_request(in.last_page_len ? in.last_page_len : in.kv_lens, requests);
 }
 
 // Elements from the end of one request's tokens to the start of the next one's.
@@ -198,7 +200,8 @@ void check_masks(const BatchArguments& in, BatchParams& params) {
   params.mask = {static_cast<const uint8_t*>(mask.data), 0, is_packed ? 1 : 8 * step};
   batch.mask_element_bits = is_packed ? 8 : 1;
   if (flat) {
-    if (!in.mask_indptr) fail("mask_indptr is None; expected where each request starts in ", mask.name);
+    if (!in.mask_indptr)
+      fail("mask_indptr is None; expected where each request starts in ", mask.name);
     const bool has_end = in.mask_indptr.elements() > batch.size;
     batch.mask_indptr = check_per_request(in.mask_indptr, batch.size + has_end);
     batch.mask_extent = columns;

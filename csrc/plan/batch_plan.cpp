@@ -4,12 +4,21 @@
 
 #include "core/hopper_tiling.h"
 #include "core/warp_tiling.h"
+#include "plan/attention_plan.h"
 
 namespace flashinfer_lite {
 namespace {
 
 // A batch whose requests all have so few rows needs no list.
 constexpr int kMostShareRows = 32;
+
+// On average, for blocks to work in pairs: those halve the traffic from L2, but pad rows further.
+constexpr int kFewestPairRows = 512;
+
+// The Hopper kernel needs K and V converted for RoPE or fp8, into scratch memory with room for
+// every key that the metadata could name. Past this, and past one key for each query, the warp
+// kernel serves.
+constexpr int kMostConvertedBytes = 512 << 20;
 
 // What the blocks of a kernel that takes shares are like. The last two are in keys.
 struct ShareTaker {
@@ -39,37 +48,42 @@ int box_keys(const BatchParams& params, int tile_keys) {
   return box % kGroupSize == 0 && params.kv_capacity > 0 ? box : 0;
 }
 
-// The convert kernel knows no lengths, so it would waste its time on a cache with room to spare.
-bool are_all_slots_used(const BatchParams& params) {
-  const Batch& batch = params.batch;
-  const bool is_ragged = batch.kv_ends.data == batch.kv_begins.data + batch.kv_begins.stride;
-  return !batch.pages.table && !batch.kv_lens && (is_ragged || !batch.kv_ends) &&
-         int64_t{batch.pages.count} * batch.pages.size.value() < kMaxExtent;
+// As many as gathered_pages() would have.
+int64_t nameable_keys(const Batch& batch) {
+  const int rows = !batch.pages.table ? batch.pages.count : batch.kv_begins ? 1 : batch.size;
+  return int64_t{rows} *
+         min_of<int64_t>(int64_t{batch.kv_extent} * batch.pages.entry_slots, kMaxExtent);
 }
 
 KernelChoices list_kernels(const BatchProblem& problem, int rows, const Gpu& gpu,
                            KernelChoice wish) {
   const AttentionVariant variant = problem.variant;
   const BatchParams& params = problem.params;
+  const KernelChoices on_warps = warp_kernels(variant, max_of(rows, kMostShareRows), gpu);
+  if (wish == KernelChoice::kWarp || !hopper_can_serve(variant, gpu) || params.kv_capacity == 0) {
+    return on_warps;
+  }
+  KernelChoices kernels = hopper_kernels(variant);
+  if (!kernels.converts()) return kernels;
+  // K and V share their pages, so either both leave a table behind or neither does.
+  if (params.batch.pages.table && !kernels.conversion.k) return on_warps;
+  kernels.conversion.v |= bool(params.batch.pages.table);
   const bool earns_conversion =
       wish == KernelChoice::kHopper ||
       rows_of(params, {params.q_len}) > int64_t{kHopperRows} * params.batch.size;
-  const bool reads_keys =
-      !variant.rope && (!is_fp8(variant.kv) || (are_all_slots_used(params) && earns_conversion));
-  if (wish != KernelChoice::kWarp && hopper_can_serve(variant, gpu) && reads_keys &&
-      params.kv_capacity > 0) {
-    return hopper_kernels(variant);
-  }
-  return warp_kernels(variant, max_of(rows, kMostShareRows), gpu);
+  const int64_t bytes_a_key = int64_t{params.kv_heads} * 2 * (variant.qk_dim() + variant.v_dim());
+  const int64_t most_keys = max_of<int64_t>(kMostConvertedBytes / bytes_a_key, params.q_len);
+  return earns_conversion && nameable_keys(params.batch) <= most_keys ? kernels : on_warps;
 }
 
 int resident_blocks(const WarpTiling& tiling, const Gpu& gpu) {
   return 2 * (tiling.shared_bytes(false) + 1024) <= gpu.shared_memory ? tiling.blocks_per_sm() : 1;
 }
 
-void plan_list(BatchProblem& problem, AttentionVariant kernel, int rows, const Gpu& gpu,
-               BatchPlan& plan) {
+void plan_list(BatchProblem& problem, const KernelChoices& kernels, int rows, bool wants_pairs,
+               const Gpu& gpu, BatchPlan& plan) {
   BatchParams& params = problem.params;
+  const AttentionVariant kernel = kernels.attend;
   const int64_t all_rows = rows_of(params, {params.q_len});
   const auto most_items = [&](int tile_rows) {
     return (all_rows / tile_rows + min_of(params.batch.size, params.q_len)) * params.kv_heads;
@@ -82,8 +96,15 @@ void plan_list(BatchProblem& problem, AttentionVariant kernel, int rows, const G
     const HopperTiling tiling = hopper_tiling(kernel);
     const bool is_small = most_items(kConsumerRows) <= workers && !may_split;
     schedule.tile_rows = rows <= kConsumerRows || is_small ? kConsumerRows : kHopperRows;
-    schedule.box_keys = box_keys(params, tiling.tile_keys);
-    launch = {.block = {kHopperThreads, 1}, .shared_bytes = tiling.shared_bytes()};
+    const bool are_long = all_rows >= int64_t{kFewestPairRows} * params.batch.size &&
+                          rows >= kFewestPairRows && (params.group.value() > 1 || !params.causal);
+    const int cluster = (are_long || wants_pairs) && workers % 2 == 0 ? 2 : 1;
+    if (cluster > 1) schedule.tile_rows = cluster * kHopperRows;
+    workers /= cluster;
+    const int own_keys = tiling.tile_keys / cluster;
+    schedule.box_keys = kernels.converts() ? own_keys : box_keys(params, own_keys);
+    launch = {
+        .block = {kHopperThreads, 1}, .shared_bytes = tiling.shared_bytes(), .cluster = cluster};
   } else {
     const WarpTiling tiling = warp_tiling(kernel);
     schedule.tile_rows = tiling.rows();
@@ -94,7 +115,7 @@ void plan_list(BatchProblem& problem, AttentionVariant kernel, int rows, const G
   }
   if (!may_split) workers = int(clamp_to<int64_t>(most_items(schedule.tile_rows), 1, workers));
   launch.variant = key_of(kernel);
-  launch.grid[0] = workers;
+  launch.grid[0] = workers * launch.cluster;
   params.batch.list_merges = may_split ? kListWaves * workers : 0;
   plan.list = {.variant = steps_key(kernel),
                .kernel = kListWork,
@@ -125,14 +146,15 @@ int plan_shares(BatchProblem& problem, const ShareTaker& taker, int rows, const 
   rule.granule_log2 = bit_width(taker.granule - 1);
   while (most_cost() >= kMaxExtent) ++rule.granule_log2;
   rule.overhead = in_granules(taker.overhead);
-  rule.shortest = in_granules(taker.shortest);
+  rule.shortest_log2 = bit_width(in_granules(taker.shortest) - 1);
 
-  // A second block on an SM covers the first one's trips between requests. With few requests, its
-  // place is better left to the next kernel, to prefetch.
-  const bool are_many = int64_t{params.batch.size} * lanes * taker.slices > gpu.sm_count;
+  // A second block on an SM covers the first one's trips between requests, if there are many.
+  const bool are_many = int64_t{params.batch.size} * lanes * taker.slices > 4 * gpu.sm_count;
   const int blocks = gpu.sm_count * (are_many ? taker.blocks_per_sm : 1) / taker.slices;
-  rule.shares = int(clamp_to<int64_t>(min_of<int64_t>(blocks / lanes, most_cost() / rule.shortest),
-                                      1, kMostShares));
+  rule.shares = int(clamp_to<int64_t>(
+      min_of<int64_t>(blocks / lanes, most_cost() >> rule.shortest_log2), 1, kMostShares));
+  // A share then has two starts at most, and counting them would only make its keys uneven.
+  if (2 * params.batch.size <= rule.shares) rule.overhead = 0;
   params.batch.share_merges = rule.shares * lanes;
   plan.share_schedule = {.tile_rows = taker.tile_rows,
                          .prefetch_keys = kPrefetchBytes / key_bytes(problem.variant) /
@@ -145,10 +167,10 @@ void plan_warp_shares(BatchProblem& problem, AttentionVariant kernel, int rows, 
                       BatchPlan& plan) {
   const WarpTiling tiling = warp_tiling(kernel);
   const int trip_keys = tiling.teams * tiling.tile_keys, slices = value_slices(kernel);
-  const int blocks = plan_shares(
-      problem,
-      {tiling.rows(), slices, resident_blocks(tiling, gpu), tiling.tile_keys, trip_keys, trip_keys},
-      rows, gpu, plan);
+  const int blocks = plan_shares(problem,
+                                 {tiling.rows(), slices, resident_blocks(tiling, gpu),
+                                  tiling.tile_keys, 3 * trip_keys, trip_keys},
+                                 rows, gpu, plan);
   const bool takes_own_sm = gpu.has_pdl() && blocks * slices <= gpu.sm_count;
   plan.attend_shares = {
       .variant = key_of(kernel),
@@ -157,14 +179,38 @@ void plan_warp_shares(BatchProblem& problem, AttentionVariant kernel, int rows, 
       .shared_bytes = max_of(tiling.shared_bytes(false), takes_own_sm ? over_half_an_sm(gpu) : 0)};
 }
 
+// Finding and merging shares takes about 3 us. That buys nothing if there is a single request, or
+// if no request can hold up a block for long.
+bool suits_fixed_grid(const BatchProblem& problem, const PlanWishes& wishes) {
+  constexpr int kMostBlockBytes = 512 << 10;
+  const BatchParams& params = problem.params;
+  const Request longest{params.batch.request_tokens, params.kv_capacity};
+  const int64_t bytes = int64_t{request_keys(params, longest).size()} * key_bytes(problem.variant);
+  return !params.batch.q_indptr &&
+         (params.batch.size == 1 || bytes <= kMostBlockBytes || wishes.splits > 0);
+}
+
+void plan_fixed_grid(BatchParams& params, AttentionVariant kernel, const Gpu& gpu,
+                     const PlanWishes& wishes, BatchPlan& plan) {
+  plan.attend_shares = plan_warp(params, params.batch.size, kernel, gpu, wishes);
+  plan.attend_shares.kernel = kAttendFixedGrid;
+  plan.share_schedule = params.schedule;
+  params.batch.request_items = FastDivisor(params.schedule.items);
+  plan.finish = plan_merge_kernel(params, key_of(kernel), plan.scratch);
+}
+
 void plan_hopper_mla(BatchProblem& problem, const Gpu& gpu, BatchPlan& plan) {
   BatchParams& params = problem.params;
   const int tokens =
       problem.knows_q_len ? problem.expected_q_len : params.q_len / max_of(params.batch.size, 1);
   params.batch.share.most_rows = kMaxExtent;
   const int blocks =
-      plan_shares(problem, {kConsumerRows, 1, 1, kMlaTileKeys, kMlaTileKeys, kMlaTileKeys},
+      plan_shares(problem,
+                  {kConsumerRows, 1, 1, kMlaTileKeys, 2 * kMlaTileKeys,
+                   rows_of(params, {tokens}) > kConsumerRows ? 2 * kMlaTileKeys : kMlaTileKeys},
                   rows_of(params, {max_of(tokens, 1)}), gpu, plan);
+  plan.share_schedule.prefetch_keys =
+      2 * params.batch.size <= params.batch.share.shares ? kMlaTileKeys : 0;
   plan.share_schedule.box_keys = box_keys(params, kMlaTileKeys);
   plan.attend_shares = {.variant = key_of(with_family(problem.variant, Family::kHopperMla)),
                         .grid = {blocks, 1},
@@ -172,7 +218,9 @@ void plan_hopper_mla(BatchProblem& problem, const Gpu& gpu, BatchPlan& plan) {
                         .shared_bytes = kHopperSharedMemory};
 }
 
-void plan_kernels(BatchProblem& problem, const Gpu& gpu, KernelChoice wish, BatchPlan& plan) {
+void plan_kernels(BatchProblem& problem, const Gpu& gpu, const PlanWishes& wishes,
+                  BatchPlan& plan) {
+  const KernelChoice wish = wishes.kernel;
   BatchParams& params = problem.params;
   Batch& batch = params.batch;
   const AttentionVariant variant = problem.variant;
@@ -186,48 +234,54 @@ void plan_kernels(BatchProblem& problem, const Gpu& gpu, KernelChoice wish, Batc
   if (may_share && rows <= kMostShareRows) {
     kernels = warp_kernels(variant, min_of(rows, 2 * kGroupSize), gpu);
     batch.share.most_rows = kMaxExtent;
-    plan_warp_shares(problem, kernels.attend, rows, gpu, plan);
+    suits_fixed_grid(problem, wishes) ? plan_fixed_grid(params, kernels.attend, gpu, wishes, plan)
+                                      : plan_warp_shares(problem, kernels.attend, rows, gpu, plan);
   } else {
-    plan_list(problem, kernels.attend, rows, gpu, plan);
-    // The warp kernel could not read what is converted for the Hopper kernel.
+    plan_list(problem, kernels, rows, wishes.merge == SplitMerge::kCluster, gpu, plan);
+    // The warp kernel takes no fp8 queries, and those for the Hopper kernel stay fp8.
     if (may_share && batch.q_indptr && group <= 2 * kGroupSize &&
-        !(on_hopper && kernels.converts())) {
+        !(on_hopper && is_fp8(variant.q))) {
       const AttentionVariant few_rows = warp_kernels(variant, group, gpu).attend;
       batch.share.most_rows = warp_tiling(few_rows).rows();
       batch.overlaps_list = true;
       plan_warp_shares(problem, few_rows, group, gpu, plan);
     }
   }
-  if (kernels.converts()) {
-    const int64_t slots = int64_t{batch.pages.count} * batch.pages.size.value();
-    plan.convert = plan_conversion(variant, params, slots, kernels, plan.scratch);
+  if (kernels.converts() && batch.size > 0) {
+    plan.convert =
+        plan_conversion(variant, params, nameable_keys(batch), batch.size, kernels, plan.scratch);
+    plan.converts_for_shares = !on_hopper || plan.list.is_empty();
   }
+}
+
+void plan_finish(BatchProblem& problem, const Gpu& gpu, BatchPlan& plan) {
+  Batch& batch = problem.params.batch;
+  const int v_dim = problem.variant.v_dim(), merges = batch.share_merges + batch.list_merges;
+  batch.first_list_state = 2 * batch.share_merges * plan.share_schedule.tile_rows;
+  batch.states = batch.first_list_state + batch.list_merges * plan.list_schedule.tile_rows;
+  plan.scratch.reserve_states(batch.states, v_dim);
+  plan.merges_at = plan.scratch.reserve(merges * sizeof(MergeTask));
+
+  // A second block for each wide tile. Any more would not all be resident at once.
+  const int vectors = plan.share_schedule.tile_rows * v_dim / kMergeWidth;
+  const int slices = vectors > 2 * kBatchStepThreads ? 2 : 1;
+  const int idle_row_blocks = min_of(ceil_div(gpu.sm_count, 4), problem.params.q_len);
+  plan.finish = {.variant = steps_key(problem.variant),
+                 .kernel = kFinishBatch,
+                 .grid = {merges + ceil_div(idle_row_blocks, slices), slices},
+                 .block = {kBatchStepThreads, 1}};
 }
 
 }  // namespace
 
 BatchPlan plan_attention(BatchProblem& problem, const Gpu& gpu, const PlanWishes& wishes) {
   BatchParams& params = problem.params;
-  Batch& batch = params.batch;
   BatchPlan plan;
   if (params.q_len == 0) return plan;
   problem.variant.batched = true;
-  plan_kernels(problem, gpu, wishes.kernel, plan);
+  plan_kernels(problem, gpu, wishes, plan);
 
-  const int v_dim = problem.variant.v_dim(), merges = batch.share_merges + batch.list_merges;
-  batch.first_list_state = 2 * batch.share_merges * plan.share_schedule.tile_rows;
-  plan.scratch.reserve_states(
-      batch.first_list_state + int64_t{batch.list_merges} * plan.list_schedule.tile_rows, v_dim);
-  plan.merges_at = plan.scratch.reserve(merges * sizeof(Work));
-  // Enough blocks that a thread merges few vectors, where only shares wait for it.
-  constexpr int kMostFinishSlices = 8;
-  const int rows = min_of(plan.share_schedule.tile_rows, rows_of(params, {problem.expected_q_len}));
-  const int slices = plan.list.is_empty() ? rows * v_dim / kMergeWidth / kBatchStepThreads : 1;
-  plan.finish = {.variant = steps_key(problem.variant),
-                 .kernel = kFinishBatch,
-                 .grid = {max_of(merges, min_of(gpu.sm_count, params.q_len)),
-                          clamp_to(slices, 1, kMostFinishSlices)},
-                 .block = {kBatchStepThreads, 1}};
+  if (plan.attend_shares.kernel != kAttendFixedGrid) plan_finish(problem, gpu, plan);
   return plan;
 }
 
@@ -241,7 +295,7 @@ std::vector<VariantKey> batch_variants(AttentionVariant variant, const Gpu& gpu)
       if (!is_mla(variant) || rows > kMostShareRows)
         choices.push_back(warp_kernels(variant, rows, gpu));
     }
-    if (hopper_can_serve(variant, gpu) && !variant.rope) choices.push_back(hopper_kernels(variant));
+    if (hopper_can_serve(variant, gpu)) choices.push_back(hopper_kernels(variant));
   }
   std::vector<VariantKey> keys = keys_of(variant, choices);
   keys.push_back(steps_key(variant));

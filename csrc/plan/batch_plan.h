@@ -8,9 +8,11 @@
 namespace flashinfer_lite {
 
 // Launched in this order. A batch that is known to have only short or only long queries lacks the
-// list's two launches, or that of the shares.
+// list's two launches, or that of the shares. Under a fixed grid, attend_shares takes every request
+// as a single one is taken, and finish is empty or merges its splits.
 struct BatchPlan {
   ConvertPlan convert;
+  bool converts_for_shares = false;  // Or for the list alone.
   Launch list, attend_list, attend_shares, finish;
   Schedule list_schedule, share_schedule;
   int key_bytes = 0, l2_bytes = 0;

@@ -8,40 +8,38 @@ namespace flashinfer_lite {
 namespace {
 
 // Afterwards `params` names the converted tensors, each laid out as [head][token][column].
-void convert(const ConvertPlan& plan, ConvertParams convert, AttentionParams& params, char* scratch,
-             const Queue& queue) {
+template <class Params>
+void convert(const ConvertPlan& plan, ConvertParams<Params> all, int64_t keys, Params& params,
+             char* scratch, const Queue& queue) {
   const auto variant = variant_of<AttentionVariant>(plan.launch.variant);
   const auto& ends = plan.block_ends;
   const auto rows = [&](int tensor, int64_t tokens, int dim) {
-    convert.block_ends[tensor] = ends[tensor];
+    all.block_ends[tensor] = ends[tensor];
     return HeadRows{scratch + plan.converted_at[tensor], 2 * dim, 2 * dim * tokens};
   };
-  convert.q = rows(0, convert.source.q_len, variant.qk_dim());
-  convert.k = rows(1, convert.source.kv_capacity, variant.qk_dim());
-  convert.v = rows(2, convert.source.kv_capacity, variant.v_dim());
-  launch(plan.launch, &convert, queue);
-  if (ends[0] > 0) params.q = convert.q;
-  if (ends[1] > ends[0]) params.k = convert.k;
-  if (ends[2] > ends[1]) params.v = convert.v;
+  all.q = rows(0, params.q_len, variant.qk_dim());
+  all.k = rows(1, keys, variant.qk_dim());
+  all.v = rows(2, keys, variant.v_dim());
+  launch(plan.launch, &all, queue);
+  if (ends[0] > 0) params.q = all.q;
+  if (ends[1] > ends[0]) params.k = all.k;
+  if (ends[2] > ends[1]) params.v = all.v;
 }
 
-// All tokens and all slots of a batch, as if they were one request's.
-void convert_batch(const ConvertPlan& plan, BatchParams& params, char* scratch,
-                   const Queue& queue) {
+void convert_batch(const BatchPlan& plan, BatchParams& params, char* scratch, const Queue& queue) {
   Batch& batch = params.batch;
-  KvPages& pages = batch.pages;
-  const auto& ends = plan.block_ends;
+  const auto& ends = plan.convert.block_ends;
+  const bool gathers = ends[2] > ends[0];
+  KvPages pages = gathers ? gathered_pages(batch) : batch.pages;
   const int slots = pages.size.value();
-  ConvertParams all{params};
-  all.source.window_left = -1;
-  if (ends[2] > ends[0]) all.source.kv_capacity = pages.count * slots;
-  all.runs[0] = {FastDivisor(max_of(batch.request_tokens, 1)), batch.q_gap};
-  all.runs[1] = {pages.size, pages.k_stride - slots * params.k.token_stride};
-  all.runs[2] = {pages.size, pages.v_stride - slots * params.v.token_stride};
-  convert(plan, all, params, scratch, queue);
+  const int fewest_rows = plan.converts_for_shares ? 1 : batch.share.most_rows + 1;
+  convert(plan.convert, {.source = params, .pages = pages, .fewest_rows = fewest_rows},
+          int64_t{pages.count} * slots, params, scratch, queue);
   if (ends[0] > 0) batch.q_gap = 0;
-  if (ends[1] > ends[0]) pages.k_stride = slots * params.k.token_stride;
-  if (ends[2] > ends[1]) pages.v_stride = slots * params.v.token_stride;
+  if (!gathers) return;
+  pages.k_stride = ends[1] > ends[0] ? slots * params.k.token_stride : batch.pages.k_stride;
+  pages.v_stride = ends[2] > ends[1] ? slots * params.v.token_stride : batch.pages.v_stride;
+  batch.pages = pages;
 }
 
 struct PagedRows {
@@ -111,7 +109,8 @@ void run_attention(const AttentionPlan& plan, AttentionParams& params, void* scr
                    const Queue& queue) {
   char* bytes = static_cast<char*>(scratch);
   place_states(plan.scratch, params, bytes);
-  if (!plan.convert.launch.is_empty()) convert(plan.convert, {params}, params, bytes, queue);
+  if (!plan.convert.launch.is_empty())
+    convert(plan.convert, {params}, params.kv_capacity, params, bytes, queue);
   attend(plan.attend, params, queue);
   launch(plan.merge_splits, &params, queue);
 }
@@ -120,13 +119,17 @@ void run_attention(const BatchPlan& plan, BatchParams& params, void* scratch, co
   char* bytes = static_cast<char*>(scratch);
   place_states(plan.scratch, params, bytes);
   params.batch.list = reinterpret_cast<WorkList*>(bytes + plan.list_at);
-  params.batch.merges = reinterpret_cast<Work*>(bytes + plan.merges_at);
-  if (!plan.convert.launch.is_empty()) convert_batch(plan.convert, params, bytes, queue);
+  params.batch.merges = reinterpret_cast<MergeTask*>(bytes + plan.merges_at);
+  if (plan.converts_for_shares) convert_batch(plan, params, bytes, queue);
   if (!plan.list.is_empty()) {
-    params.schedule = plan.list_schedule;
-    const ListParams list{params, plan.attend_list.grid[0], plan.key_bytes, plan.l2_bytes};
+    ListParams list{params, plan.attend_list.grid[0] / plan.attend_list.cluster, plan.key_bytes,
+                    plan.l2_bytes};
+    if (!plan.convert.launch.is_empty() && !plan.converts_for_shares) {
+      convert_batch(plan, list.attention, bytes, queue);
+    }
+    list.attention.schedule = plan.list_schedule;
     launch(plan.list, &list, queue);
-    attend(plan.attend_list, params, queue);
+    attend(plan.attend_list, list.attention, queue);
   }
   if (!plan.attend_shares.is_empty()) {
     params.schedule = plan.share_schedule;

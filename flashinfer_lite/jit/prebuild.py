@@ -12,7 +12,7 @@ from . import binding, kernel_library
 # The arguments of kernel_library: name, source, key, arch.
 Variant = tuple[str, str, int, str]
 
-OPERATORS = ("attention", "norm", "merge")
+OPERATORS = ("attention", "batch", "mla", "norm", "merge")
 SAME = "same"  # In place of a type's name: the type of the queries or of the norm's input.
 
 
@@ -40,17 +40,20 @@ class Selection:
             return [dtype if name == SAME else name for name in names]
 
         native = binding()
-        if "attention" in self.operators:
-            is_fp8 = dtype.startswith("float8")  # Then K and V are too, and no other operator is.
-            kv_dtypes = [dtype] if is_fp8 else resolve(self.kv_dtypes)
-            for kv_dtype, dims, rope, modifiers in itertools.product(
-                kv_dtypes, self.head_dims, {False, self.rope}, {False, self.modifiers}
-            ):
-                yield from native.attention_variants(
-                    capability, dtype, kv_dtype, *dims, rope, modifiers
-                )
-            if is_fp8:
-                return
+        is_fp8 = dtype.startswith("float8")  # Then K and V are too, and only attention takes it.
+        for operator, kv_dtype, dims, rope, modifiers in itertools.product(
+            {"attention", "batch"}.intersection(self.operators),
+            [dtype] if is_fp8 else resolve(self.kv_dtypes),
+            self.head_dims,
+            {False, self.rope},
+            {False, self.modifiers},
+        ):
+            variants = getattr(native, f"{operator}_variants")
+            yield from variants(capability, dtype, kv_dtype, *dims, rope, modifiers)
+        if is_fp8:
+            return
+        if "mla" in self.operators:
+            yield from native.mla_variants(capability, dtype)
         if "norm" in self.operators:
             for weight_dtype, out_dtype in itertools.product(
                 resolve(self.weight_dtypes), resolve(self.norm_out_dtypes)
