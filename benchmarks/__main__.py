@@ -16,7 +16,9 @@ from .harness.spec import FAMILIES
 from .publish import publish
 
 ROOT = Path(__file__).resolve().parent.parent
-GPU_SCRIPTS = ("decode", "decode_via_prefill", "prefill", "batch", "mla", "norm", "survey")
+GPU_SCRIPTS = (
+    *("decode", "decode_via_prefill", "prefill", "batch", "mla", "norm", "survey", "scaling"),
+)
 HOST_SCRIPTS = ("host", "interfaces", "model")  # These time the host too, so they run alone.
 SCRIPTS = (*GPU_SCRIPTS, "jit", *HOST_SCRIPTS)
 ATTEMPTS = 3

@@ -17,7 +17,7 @@ from .harness.spec import Benchmark, Call, Contender
 
 
 class _SeparateNorm(norms.Norm):
-    """PyTorch 2.11's Inductor miscompiles an operator that writes to two views of one buffer."""
+    """A compiled call writes to views of the pool through a copy, which is not to be timed."""
 
     def inputs(self, pool) -> tuple:
         return tuple(tensor.clone() for tensor in super().inputs(pool))

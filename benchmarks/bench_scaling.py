@@ -38,19 +38,16 @@ BENCHMARKS = [
         "scaling_decode",
         {"cache": CACHES, "keys": [2**14, 2**16, 2**18, 2**20]},
         decode,
-        along="keys",
     ),
     Benchmark(
         "scaling_prefill",
         {"cache": CACHES, "tokens": [2**13, 2**15, 2**17]},
         prefill,
-        along="tokens",
     ),
     Benchmark(
         "scaling_batch",
         {"tokens": [1, 16], "requests": [64, 256, 1024, 4096]},
         batch,
-        along="requests",
     ),
 ]
 

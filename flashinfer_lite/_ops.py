@@ -60,7 +60,28 @@ def _has_unsafe_offset(written: Tensor | None) -> bool:
 
     base = get_base(written)
     offsets = written.storage_offset(), (written if base is None else base).storage_offset()
-    return not all(isinstance(offset, int) for offset in offsets) or offsets[1] != 0
+    if not all(isinstance(offset, int) for offset in offsets) or offsets[1] != 0:
+        return True
+    return base is not None and _may_become_a_view(base)
+
+
+def _may_become_a_view(base: FunctionalTensor) -> bool:
+    """Whether it was computed from a view with an offset, by steps that Inductor might drop.
+
+    It drops a clone, for one, and then reads the offset of the view as that of its copy.
+    """
+    from torch._inductor.fx_passes.post_grad import noop_registry
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+
+    mode = get_proxy_mode()
+    slot = mode and get_proxy_slot(base.from_functional(), mode.tracer, None)
+    node = slot and slot.proxy.node
+    while node and node.target in noop_registry and node.all_input_nodes:
+        node = node.all_input_nodes[0]
+        offset = node.meta["val"].storage_offset()
+        if not isinstance(offset, int) or offset != 0:
+            return True
+    return False
 
 
 def _define(

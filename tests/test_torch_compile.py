@@ -208,10 +208,12 @@ def test_writes_to_views_land_in_the_right_place(dynamic):
         fl.fused_add_rmsnorm(even, odd, weight)
         x, residual = whole[4].clone(), tail[2].clone()
         fl.fused_add_rmsnorm(x, residual, weight)
-        return x + residual
+        partly_written = tail[3:].clone()
+        fl.rmsnorm(x, weight, out=partly_written[0])
+        return x + residual, partly_written
 
     def run(function, whole, padded, pairs, weight):
-        return [function(whole, padded[1:], *pairs.unbind(1), weight)]
+        return [*function(whole, padded[1:], *pairs.unbind(1), weight)]
 
     inputs = [torch.randn(shape) for shape in [(5, 3, 8), (7, 3, 8), (4, 2, 8), (8,)]]
     compiled = torch.compile(step, fullgraph=True, dynamic=dynamic)
@@ -255,6 +257,16 @@ def test_wrappers_compile_once_for_plans_of_any_size():
     inputs[0][0] = inputs[0][0].repeat(2, 1, 1)
     with pytest.raises(ValueError, match=r"expected torch.float16 \[7, 8, 128\], as planned"):
         torch.compile(served, backend="eager")(*inputs)
+
+
+def test_a_write_to_part_of_a_clone_of_a_slice():
+    def step(x, y, weight):
+        copy = x[1:].clone()
+        fl.rmsnorm(y, weight, out=copy[0])
+        return [copy]
+
+    inputs = [torch.randn(shape) for shape in [(4, 3, 8), (3, 8), (8,)]]
+    assert_like_eager(torch.compile(step, fullgraph=True), step, inputs)
 
 
 @pytest.mark.parametrize("how", ["reduce-overhead", "strict", "non-strict"])

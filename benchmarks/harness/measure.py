@@ -1,6 +1,7 @@
 """Measures one cell: checks every contender's result, then lets them take turns."""
 
 import contextlib
+import re
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -130,7 +131,8 @@ class Session:
         try:
             yield
         except Exception as error:
-            reason = f"{type(error).__name__}: {error}".strip().splitlines()[0][:200]
+            line = f"{type(error).__name__}: {error}".strip().splitlines()[0]
+            reason = re.sub(r"(?<!\S)/\S+/", "", line)[:200]  # Published, so without folders.
             try:
                 self._renew_graph_memory()
                 torch.rand(1, device=self._pool.device).item()
