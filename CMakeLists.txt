@@ -72,7 +72,11 @@ add_sample_kernel(convert
 if(FLASHINFER_LITE_ARCH STREQUAL 90a)
   add_sample_kernel(hopper_attention
     "AttentionVariant{Family::kHopper, DType::kFloat16, DType::kFloat16, 128 / 8, 128 / 8}")
+  add_sample_kernel(hopper_mla "AttentionVariant{Family::kHopperMla, DType::kFloat16,
+    DType::kFloat16, 576 / 8, 512 / 8, false, false, false, true}")
 endif()
+add_sample_kernel(batch_steps
+  "AttentionVariant{.family = Family::kBatchSteps, .v_octets = 128 / 8}")
 add_sample_kernel(norm
   "NormVariant{Family::kNorm, NormForm::kRms, DType::kFloat16, DType::kFloat16, DType::kFloat16}")
 add_sample_kernel(merge_states "MergeVariant{Family::kMergeStates, DType::kFloat16}")

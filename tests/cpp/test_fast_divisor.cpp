@@ -22,7 +22,24 @@ int main() {
   for (int bit = 2; bit < 31; ++bit) {
     for (int step = -2; step <= 2; ++step) check_divisor((1 << bit) + step);
   }
-  check_divisor(INT_MAX);
+  for (int step = 0; step < 1 << 14; ++step) {
+    for (int divisor : {(1 << 30) - step, (1 << 30) + step, INT_MAX - step}) check_divisor(divisor);
+  }
+  // Factors of 2^n + 1 and 2^n - 1. The constructor's quotient, a double, is then all but whole.
+  for (int bit = 40; bit <= 62; ++bit) {
+    for (int64_t near : {(int64_t{1} << bit) - 1, (int64_t{1} << bit) + 1}) {
+      std::vector<int64_t> factors = {1};
+      for (int64_t prime = 3; prime < 1 << 17; prime += 2) {
+        for (; near % prime == 0; near /= prime) {
+          for (size_t i = factors.size(); i-- > 0;) factors.push_back(factors[i] * prime);
+        }
+      }
+      for (size_t i = factors.size(); i-- > 0;) factors.push_back(factors[i] * near);
+      for (int64_t factor : factors) {
+        if (factor <= INT_MAX) check_divisor(int(factor));
+      }
+    }
+  }
   for (int trial = 0; trial < 1000000; ++trial) check_divisor(any_magnitude(31));
   CHECK(FastDivisor().divide(INT_MAX).quotient == INT_MAX);
 }

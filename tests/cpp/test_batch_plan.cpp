@@ -1,0 +1,385 @@
+// What every plan for a batch must satisfy, and the work that its blocks then find on the device.
+#include <map>
+
+#include "batches.h"
+#include "core/convert_params.h"
+#include "core/hopper_tiling.h"
+#include "core/warp_tiling.h"
+#include "plan/batch_plan.h"
+#include "plans.h"
+
+using namespace flashinfer_lite;
+
+AttentionVariant kernel_of(const Launch& launch) {
+  return variant_of<AttentionVariant>(launch.variant);
+}
+
+bool has_fixed_grid(const BatchPlan& plan) { return plan.attend_shares.kernel == kAttendFixedGrid; }
+bool gathers(const BatchPlan& plan) {
+  return plan.convert.block_ends[2] > plan.convert.block_ends[0];
+}
+
+int tile_keys_of(const Launch& launch) {
+  const AttentionVariant kernel = kernel_of(launch);
+  return kernel.family == Family::kHopperMla ? kMlaTileKeys
+         : kernel.family == Family::kHopper  ? hopper_tiling(kernel).tile_keys
+                                             : warp_tiling(kernel).tile_keys;
+}
+
+void check_attend(const Launch& launch, const Schedule& schedule, const Gpu& gpu) {
+  const AttentionVariant kernel = kernel_of(launch);
+  CHECK(kernel.batched);
+  if (kernel.family < Family::kHopper) {
+    const WarpTiling tiling = warp_tiling(kernel);
+    CHECK(schedule.tile_rows == tiling.rows() && !is_fp8(kernel.q));
+    CHECK(launch.shared_bytes >= tiling.shared_bytes(launch.cluster > 1));
+    CHECK(launch.grid[1] == value_slices(kernel) && launch.grid[1] <= 2);
+    return;
+  }
+  CHECK(gpu.capability == 90 && !kernel.rope && launch.cluster <= 2 && launch.grid[1] == 1);
+  const bool is_half_block = schedule.tile_rows == kConsumerRows && launch.cluster == 1;
+  CHECK(is_half_block || schedule.tile_rows == launch.cluster * kHopperRows);
+  // A lane has one box at most.
+  const int box = schedule.box_keys, own_keys = tile_keys_of(launch) / launch.cluster;
+  CHECK(box == 0 || (box % kGroupSize == 0 && own_keys % box == 0 && own_keys / box <= kWarpSize));
+}
+
+void check_launches(const BatchProblem& problem, const BatchPlan& plan, const Gpu& gpu,
+                    PlanWishes wishes) {
+  const Batch& batch = problem.params.batch;
+  // On Hopper, only a test's wish takes MLA to the warp kernel, which is not built ahead.
+  const bool is_diverted = problem.variant.tail_dim() > 0 && wishes.kernel == KernelChoice::kWarp;
+  const std::vector<VariantKey> listed = batch_variants(problem.variant, gpu);
+  for (const Launch& launch :
+       {plan.convert.launch, plan.list, plan.attend_list, plan.attend_shares, plan.finish}) {
+    if (launch.is_empty()) continue;
+    check_launch(launch, gpu);
+    CHECK(is_diverted || std::ranges::count(listed, launch.variant) == 1);
+  }
+  CHECK(plan.list.is_empty() == plan.attend_list.is_empty());
+  CHECK(plan.list.is_empty() == (batch.share.most_rows == kMaxExtent));
+  CHECK(plan.attend_shares.is_empty() == (batch.share.most_rows == 0));
+  CHECK(batch.overlaps_list == (!plan.list.is_empty() && !plan.attend_shares.is_empty()));
+  if (!plan.list.is_empty()) {
+    check_attend(plan.attend_list, plan.list_schedule, gpu);
+    CHECK(kernel_of(plan.attend_list).family > Family::kWarpRows16);
+  }
+  if (!plan.attend_shares.is_empty()) {
+    check_attend(plan.attend_shares, plan.share_schedule, gpu);
+    const Family family = kernel_of(plan.attend_shares).family;
+    CHECK(family <= Family::kWarpRows16 || family == Family::kHopperMla);
+    // Its schedule is in shared memory, which has room for one only beside several teams.
+    CHECK(family == Family::kHopperMla || warp_tiling(kernel_of(plan.attend_shares)).teams > 1);
+  }
+  if (has_fixed_grid(plan)) {
+    CHECK(!batch.q_indptr &&
+          plan.attend_shares.grid[0] == batch.size * batch.request_items.value());
+    CHECK(plan.finish.is_empty() == (plan.share_schedule.merge != SplitMerge::kKernel));
+  } else {
+    CHECK(plan.attend_shares.grid[0] == batch.share_merges && batch.share.shares <= kMostShares);
+    CHECK(plan.finish.grid[0] > batch.share_merges + batch.list_merges);
+  }
+}
+
+void check_scratch(const BatchProblem& problem, const BatchPlan& plan) {
+  const BatchParams& params = problem.params;
+  const Batch& batch = params.batch;
+  const int v_dim = problem.variant.v_dim();
+  const int64_t rows = int64_t{params.q_len} * params.query_heads;
+  const int64_t states = !has_fixed_grid(plan)    ? batch.states
+                         : plan.finish.is_empty() ? 0
+                                                  : rows * plan.share_schedule.grid.splits.value();
+  std::vector<ScratchPart> parts = {
+      {plan.scratch.partial_values_at, states * v_dim * 4},
+      {plan.scratch.partial_stats_at, states * 2 * 4},
+      {plan.merges_at, int64_t(sizeof(MergeTask)) * (batch.share_merges + batch.list_merges)}};
+  if (!plan.list.is_empty()) {
+    CHECK(plan.list_at % alignof(WorkList) == 0);
+    parts.push_back({plan.list_at, int64_t(sizeof(WorkList) + sizeof(ListEntry) * batch.size)});
+  }
+  for (int i = 0, first_block = 0; i < 3; first_block = plan.convert.block_ends[i++]) {
+    const int blocks = plan.convert.block_ends[i] - first_block;
+    if (blocks == 0) continue;
+    CHECK(blocks > 0 && blocks % batch.size == 0);
+    int64_t vectors = rows;
+    if (i > 0) {
+      const KvPages pages = gathered_pages(batch);
+      CHECK(int64_t{pages.count} * pages.size.value() < kMaxExtent);
+      vectors = int64_t{pages.count} * pages.size.value() * params.kv_heads;
+    }
+    parts.push_back(
+        {plan.convert.converted_at[i], vectors * (i == 2 ? v_dim : problem.variant.qk_dim()) * 2});
+  }
+  check_parts(parts, plan.scratch);
+}
+
+// The Hopper kernels read whole tiles.
+void check_key_tiles(const BatchParams& params, const Work& work, int tile_keys) {
+  const KeyRange keys = work.keys.any;
+  const auto [first_key, count] = key_tiles(params, work, tile_keys);
+  CHECK(count >= 1 && first_key >= 0 && first_key <= keys.begin);
+  CHECK(first_key + count * tile_keys >= keys.end);
+  // Converted keys begin at the first that is visible.
+  CHECK(params.batch.pages.table || first_key == keys.begin);
+  // No box straddles two pages.
+  if (const int box = params.schedule.box_keys; params.batch.pages.table && box > 0) {
+    CHECK(params.batch.pages.size.value() % box == 0);
+    CHECK(first_key % box == 0);
+  }
+}
+
+// As their kernels receive them.
+BatchParams share_params(BatchParams params, const BatchPlan& plan) {
+  params.schedule = plan.share_schedule;
+  return params;
+}
+
+ListParams list_params(BatchParams params, const BatchPlan& plan) {
+  params.schedule = plan.list_schedule;
+  if (gathers(plan)) params.batch.pages = gathered_pages(params.batch);
+  return {params, plan.attend_list.grid[0] / plan.attend_list.cluster, plan.key_bytes,
+          plan.l2_bytes};
+}
+
+// Goes through the work of every block, as device/batch_schedule.cuh and list_work do.
+class Walk {
+ public:
+  Walk(const BatchParams& params, const BatchPlan& plan)
+      : params_(params), plan_(plan), coverage_(params), is_used_(params.batch.states) {
+    for (int index = 0; index < params.batch.size; ++index) {
+      requests_.push_back(load_request(params, index));
+      CHECK(requests_.back().q_len != kBadRequest);
+    }
+  }
+
+  void run() {
+    if (!plan_.list.is_empty()) take_list();
+    if (!plan_.attend_shares.is_empty()) has_fixed_grid(plan_) ? take_fixed_grid() : take_shares();
+    for (Request request : requests_) {
+      const bool is_left_to_finish =
+          !has_fixed_grid(plan_) && goes_to_shares(params_, request) && request.kv_len == 0;
+      coverage_.check(request, !is_left_to_finish);
+    }
+  }
+
+ private:
+  void take(const BatchParams& params, const Work& work, const Launch& launch) {
+    coverage_.add(work, params.schedule.tile_rows);
+    if (kernel_of(launch).family >= Family::kHopper) {
+      check_key_tiles(params, work, tile_keys_of(launch));
+    }
+    if (!is_partial(params, work)) return;
+    CHECK(work.first_helper == 0 || work.first_helper == 1);
+    for (int row = 0; row < work.tile.rows; ++row) {
+      const int state = destination(params, work, row);
+      CHECK(state >= 0 && state < params.batch.states && !is_used_[state]++);
+    }
+    // The last kernel merges from the task of any split.
+    Work& first = first_splits_[output_row(params, work.request, work.tile.query(params, 0))];
+    if (work.tile.split == 0) first = work;
+    CHECK(work.first_state == first.first_state && work.first_helper == first.first_helper);
+  }
+
+  void take_fixed_grid() {
+    const BatchParams params = share_params(params_, plan_);
+    const ItemGrid& grid = params.schedule.grid;
+    for (int block = 0; block < plan_.attend_shares.grid[0]; ++block) {
+      const auto [index, item] = params.batch.request_items.divide(block);
+      const Request request = requests_.at(index);
+      coverage_.add(split_work(params, request, row_tile(params, grid, request.q_len, item),
+                               grid.splits, tile_keys_of(plan_.attend_shares)),
+                    params.schedule.tile_rows);
+    }
+  }
+
+  void take_shares() {
+    const BatchParams params = share_params(params_, plan_);
+    ShareCost sum;
+    std::vector<uint32_t> begins = {0};
+    for (Request request : requests_) {
+      const ShareCost cost = share_cost(params, request);
+      sum = {sum.passes + cost.passes, sum.total + cost.total};
+      begins.push_back(sum.total);
+    }
+    const ShareCuts cuts(params.batch.share, sum);
+    for (int index = 0; index < plan_.attend_shares.grid[0]; ++index) {
+      const ShareBlock block = share_block(params.batch.share, index);
+      bool is_first = true;
+      for (uint32_t position = cuts.begin(block.share); position < cuts.begin(block.share + 1);) {
+        const int at = std::ranges::upper_bound(begins, position) - begins.begin() - 1;
+        const Work work = share_work(params, cuts, block, requests_[at], begins[at], position);
+        if (work.tile.rows == 0) continue;
+        take(params, work, plan_.attend_shares);
+        // A block posts a merge for its first work alone.
+        CHECK(is_first || work.splits == 1 || work.tile.split < work.first_helper);
+        is_first = false;
+      }
+    }
+  }
+
+  void take_list() {
+    const ListParams list = list_params(params_, plan_);
+    const BatchParams& params = list.attention;
+    std::vector<Request> listed = requests_;
+    std::erase_if(listed, [&](Request request) { return !goes_to_list(params, request); });
+    int64_t total_cost = 0;
+    for (Request request : listed) total_cost += listed_work(list, request).cost();
+    int items = 0, slots = 0;
+    for (Request request : listed) {
+      const UnsplitWork work = listed_work(list, request);
+      const int splits = listed_splits(list, work, total_cost);
+      const ListEntry entry{items, slots, request,
+                            item_grid(params.kv_heads, work, splits, 0, list.l2_bytes)};
+      items += work.blocks * splits;
+      if (splits > 1) slots += work.blocks * splits;
+      CHECK(slots <= params.batch.list_merges);
+      for (int item = entry.first_item; item < items; ++item) {
+        take(params, listed_item(params, entry, item, tile_keys_of(plan_.attend_list)),
+             plan_.attend_list);
+      }
+    }
+  }
+
+  const BatchParams& params_;
+  const BatchPlan& plan_;
+  std::vector<Request> requests_;
+  Coverage coverage_;
+  std::vector<int> is_used_;
+  std::map<int, Work> first_splits_;
+};
+
+// Too large to walk through: the dearest requests that fit the shapes, and some of their work.
+void check_dearest(const BatchParams& given, const BatchPlan& plan) {
+  const Batch& batch = given.batch;
+  if (has_fixed_grid(plan) || batch.size == 0) return;
+  const int count = batch.q_indptr ? one_of({1, min_of(batch.size, given.q_len)}) : batch.size;
+  const int tokens = given.q_len / count;
+  const Request last{tokens, given.kv_capacity, count - 1, (count - 1) * tokens};
+  if (goes_to_list(given, last)) {
+    const ListParams list = list_params(given, plan);
+    const UnsplitWork work = listed_work(list, last);
+    const int splits = listed_splits(list, work, work.cost() * count);
+    const int items = work.blocks * splits;
+    CHECK(splits == 1 || int64_t{items} * count <= batch.list_merges);
+    const ListEntry entry{items * (count - 1), items * (count - 1), last,
+                          item_grid(given.kv_heads, work, splits, 0, list.l2_bytes)};
+    for (int item : {entry.first_item, entry.first_item + items - 1}) {
+      const Work taken = listed_item(list.attention, entry, item, tile_keys_of(plan.attend_list));
+      check_work(given, taken, plan.list_schedule.tile_rows);
+      CHECK(splits == 1 || taken.first_state + taken.tile.rows * splits <= batch.states);
+    }
+  } else if (last.kv_len > 0) {
+    const BatchParams params = share_params(given, plan);
+    const ShareCost cost = share_cost(params, last);
+    CHECK(uint64_t{cost.passes} * pass_cost(params, last) * count < kMaxExtent);
+    const ShareCuts cuts(batch.share, {cost.passes * count, cost.total * count});
+    const uint32_t begin = cost.total * (count - 1);
+    for (uint32_t position : {begin, begin + between(0, cost.total - 1), begin + cost.total - 1}) {
+      const ShareBlock block{int(cuts.share_at(position)),
+                             between(0, batch.share.lanes.value() - 1)};
+      const Work work = share_work(params, cuts, block, last, begin, position);
+      if (work.tile.rows == 0) continue;
+      check_work(params, work, params.schedule.tile_rows);
+      CHECK(work.splits == 1 ||
+            work.first_state + work.tile.rows * work.splits <= batch.first_list_state);
+    }
+  }
+}
+
+// All but the numbers of requests, tokens and keys.
+BatchShape any_shape(int head_bits) {
+  BatchShape shape{any_variant(), any_form()};
+  if (between(0, 1)) shape.variant.rope = shape.variant.modifiers = false;
+  shape.kv_heads = any_magnitude(head_bits);
+  shape.group = any_magnitude(head_bits + 2);
+  shape.has_q_indptr = between(0, 2);
+  shape.causal = between(0, 1);
+  shape.window = one_of({-1, -1, any_magnitude(12) - 1});
+  if (between(0, 5) == 0) {
+    shape.variant = mla_variant(DType::kBFloat16);
+    shape.form = one_of({kTable, kList});
+    shape.group *= std::exchange(shape.kv_heads, 1);
+    shape.window = -1;
+  }
+  if (is_paged(shape.form)) shape.page_size = one_of({1, 16, any_magnitude(8), 8 * between(1, 50)});
+  if (between(0, 1)) shape.max_q_len = any_magnitude(8) - 1;  // Right or wrong.
+  return shape;
+}
+
+// Valid, with gaps around the queries and between the keys. Sets the sizes that go with it.
+Metadata any_metadata(BatchShape& shape) {
+  shape.requests = any_magnitude(6) - 1;
+  const int token_bits = one_of({1, 3, shape.requests < 8 ? 8 : 4}), key_bits = between(1, 15);
+  const int each = any_magnitude(token_bits), same_keys = one_of({0, 0, any_magnitude(key_bits)});
+  const int gap = shape.has_q_indptr ? between(0, 2) : 0;
+  const bool fills_room =
+      shape.form == kListByLastPage || shape.form == kRagged || shape.form == kPadded;
+  Metadata values{{gap}, {between(0, 3)}};
+  shape.extent = values.begins[0];
+  for (int index = 0; index < shape.requests; ++index) {
+    const int tokens = shape.has_q_indptr ? one_of({0, 1, each, any_magnitude(token_bits)}) : each;
+    const int keys = same_keys ? same_keys : any_magnitude(key_bits) - 1;
+    const int room = ceil_div(keys, shape.page_size) + (fills_room ? 0 : between(0, 2));
+    values.q_indptr.push_back(values.q_indptr.back() + tokens);
+    values.ends.push_back(values.begins.back() + room);
+    values.begins.push_back(has_kv_indptr(shape.form) ? values.ends.back() : between(0, 9));
+    values.lengths.push_back(shape.form == kListByLastPage ? (keys - 1) % shape.page_size + 1
+                                                           : keys);
+    shape.extent = max_of<int>(shape.extent, values.ends.back());
+  }
+  shape.tokens = values.q_indptr.back() + gap;
+  return values;
+}
+
+// Up to the limits of check_batch().
+void choose_huge_sizes(BatchShape& shape) {
+  const int most_tokens = (kMaxExtent - 1) / (shape.kv_heads * shape.group);
+  shape.requests = one_of({1 << 24, any_magnitude(24), any_magnitude(8)});
+  shape.tokens = min_of(one_of({most_tokens, any_magnitude(30)}), most_tokens);
+  shape.extent = one_of({kMaxExtent - 1, any_magnitude(30), any_magnitude(12) - 1});
+  if (shape.has_q_indptr) return;
+  shape.requests = min_of(shape.requests, shape.tokens);
+  shape.tokens -= shape.tokens % shape.requests;
+}
+
+BatchPlan checked_plan(int trial, const BatchShape& shape, BatchProblem& problem,
+                       PlanWishes wishes) {
+  Gpu gpu = often_hopper();
+  gpu.l2_bytes >>= between(0, 10);  // So that small problems have several sections.
+  const AttentionVariant variant = shape.variant;
+  CASE(trial, int(shape.form), shape.requests, shape.tokens, shape.kv_heads, shape.group,
+       shape.page_size, shape.extent, shape.has_q_indptr, shape.max_q_len.value_or(-1),
+       shape.causal, shape.window, variant.qk_dim(), int(variant.q), int(variant.kv), variant.rope,
+       variant.modifiers, gpu.capability, gpu.sm_count, gpu.shared_memory, int(wishes.kernel),
+       wishes.splits, int(wishes.merge));
+  const BatchPlan plan = plan_attention(problem, gpu, wishes);
+  if (shape.tokens == 0) {
+    CHECK(plan.list.is_empty() && plan.attend_shares.is_empty() && plan.finish.is_empty());
+    return plan;
+  }
+  check_launches(problem, plan, gpu, wishes);
+  check_scratch(problem, plan);
+  // The copy engine cannot describe an empty tensor.
+  const bool has_boxes = plan.list_schedule.box_keys > 0 || plan.share_schedule.box_keys > 0;
+  CHECK(!has_boxes || (problem.params.kv_capacity > 0 && problem.params.batch.pages.count > 0));
+  check_dearest(problem.params, plan);
+  return plan;
+}
+
+int main() {
+  for (int trial = 0; trial < 30000; ++trial) {
+    BatchShape shape = any_shape(3);
+    const Metadata values = any_metadata(shape);
+    FakeBatch batch(shape, values);
+    const BatchPlan plan = checked_plan(trial, shape, batch.problem, any_wishes());
+    Walk(batch.problem.params, plan).run();
+  }
+  for (int trial = 0; trial < 100000; ++trial) {
+    BatchShape shape = any_shape(7);
+    choose_huge_sizes(shape);
+    // Padded keys take real memory for each request.
+    if (shape.form >= kPadded) shape.extent = min_of(shape.extent, INT32_MAX / shape.requests);
+    FakeBatch batch(shape, {});
+    checked_plan(trial, shape, batch.problem, {});
+  }
+}

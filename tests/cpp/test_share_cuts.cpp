@@ -1,0 +1,50 @@
+// The arithmetic in floats that stands in for divisions where shares are cut.
+#include "check.h"
+#include "core/shares.h"
+
+using namespace flashinfer_lite;
+
+constexpr uint32_t kDividends = 1 << 20;
+
+// A quotient goes wrong first on either side of a multiple. The device's reciprocal may be one of
+// the host's neighbours.
+void check_quotients(uint32_t divisor) {
+  CASE(divisor);
+  const float reciprocal = fast_reciprocal(divisor);
+  const float others[] = {std::nextafter(reciprocal, 0.0f), std::nextafter(reciprocal, 2.0f)};
+  for (uint32_t multiple = 0; multiple < kDividends; multiple += divisor) {
+    for (uint32_t dividend : {multiple, min_of(multiple + divisor, kDividends) - 1}) {
+      CHECK(small_quotient(dividend, divisor) == dividend / divisor);
+      for (float other : others) CHECK(uint32_t((dividend + 0.5f) * other) == dividend / divisor);
+    }
+  }
+}
+
+void check_cuts(int shares, int shortest_log2, ShareCost cost) {
+  CASE(shares, shortest_log2, cost.passes, cost.total);
+  const ShareCuts cuts({.shares = shares, .shortest_log2 = shortest_log2}, cost);
+  uint32_t count = 0;
+  for (; cuts.begin(count) < cost.total; ++count) CHECK(int(count) < shares);
+  const uint32_t most = clamp_to<uint32_t>(cost.total >> shortest_log2, 1, shares);
+  CHECK(count <= most && 16 * count >= 15 * most && cuts.begin(shares) == cost.total);
+  for (uint32_t share = 0; share < count; ++share) {
+    const uint32_t begin = cuts.begin(share), end = cuts.begin(share + 1);
+    CHECK(begin == uint64_t{share} * cost.total / count && begin < end);
+    CHECK(cuts.share_at(begin) == share && cuts.share_at(end - 1) == share);
+  }
+}
+
+int main() {
+  for (uint32_t divisor = 1; divisor < kDividends; divisor += 1 + divisor / 4096) {
+    check_quotients(divisor);
+  }
+  for (uint32_t total = 1; total <= 3 * kMostShares; ++total)
+    check_cuts(kMostShares, 0, {1, total});
+  for (int trial = 0; trial < 30000; ++trial) {
+    const int total = one_of({any_magnitude(30), kMaxExtent - any_magnitude(10)});
+    check_cuts(one_of({any_magnitude(10), between(1, kMostShares)}), between(0, 4),
+               {uint32_t(min_of(any_magnitude(28), total)), uint32_t(total)});
+  }
+  const ShareCuts nothing({.shares = kMostShares}, {});
+  CHECK(nothing.begin(0) == 0 && nothing.begin(kMostShares) == 0);
+}
