@@ -187,6 +187,10 @@ class Batch(Attention):
         wrong_out, wrong_lse = map(is_wrong, results, truth, bounds)
         return [self._whose((wrong_out.any(-1) | wrong_lse).flatten(0, -2).cpu()), *faults]
 
+    def _plans(self, plans):
+        """On few SMs no batch counts as small, so the planner mixes its two schedules."""
+        return super()._plans(plans) + [{"sm_count": 6}] * (self.target == "hopper")
+
     def _whose(self, wrong):
         """Names the requests of the `[tokens, heads]` that are wrong."""
         lines, edges = [], [0, *self.first_rows, len(wrong)]

@@ -119,8 +119,11 @@ CALLS = {
     "prefill packed": attention(
         150, 300, lambda p: p.using(packed_custom_mask=pack_bits(p.mask()))
     ),
-    "batch decode": batch(Batch, DECODES, head_scales, q="uniform", stacked=True),
-    "batch mixed": batch(Batch, MIXED, batch_arguments),
+    "batch decode": batch(Batch, DECODES, head_scales, stacked=True, max_q_len=1),
+    "batch fixed grid": batch(Batch, [(2, 300), (2, 0), (2, 77)], batch_arguments, q="uniform"),
+    "batch small": batch(Batch, MIXED, batch_arguments),
+    "batch mixed": batch(Batch, MIXED, batch_arguments, {"sm_count": 6}),
+    "batch rope": batch(Batch, MIXED, lambda p: p.using(**ROPE), {"kernel": "hopper"}),
     "batch warp": batch(Batch, MIXED, batch_arguments, {"kernel": "warp"}, kv="list", page_size=1),
     "batch ragged": batch(Batch, MIXED, lambda p: p.masked("packed"), kv="ragged lens"),
     "batch padded": batch(Batch, [(4, 90), (4, 700)], lambda p: p.masked("tree"), kv="padded ends"),

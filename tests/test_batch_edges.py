@@ -80,6 +80,14 @@ def test_no_key_is_lost_at_a_window_edge(target, queries, kv):
         problem.check_visible_keys([{}, {"sm_count": 3}])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim, page_size", [(256, 80), (256, 400), (64, 48), (64, 96)])
+@pytest.mark.parametrize("window", [-1, 100])
+def test_pages_that_share_an_odd_factor_with_the_tile(target, dim, page_size, window):
+    form = {"variant": Variant(dim=dim), "page_size": page_size, "window_left": window}
+    Batch(target, [(64, 4000)], (4, 1), causal=True, **form).check_visible_keys()
+
+
 @pytest.mark.parametrize("heads", [(2, 2), (6, 2), (28, 4)], ids=str)
 def test_no_row_is_lost_at_a_tile_edge(target, heads):
     counts = [rows * heads[1] // heads[0] for rows in (8, 16, 32, 64, 128, 192, 256)]

@@ -2,9 +2,10 @@
 
 import pytest
 import torch
+from batches import Batch, Mla
 from calls import CALLS
 from checking import assert_same_bits, bits
-from problems import DECODE, DEFAULT_PLANS, Attention, planned
+from problems import DECODE, DEFAULT_PLANS, Attention, Variant, planned
 
 import flashinfer_lite
 
@@ -42,6 +43,22 @@ def test_each_argument_may_be_written_late(name):
         as_bytes = [x.view(-1).view(torch.uint8) for x in (source, destination)]
         copy_late[(1,)](*as_bytes, source.nbytes, DELAY_NS)
         assert_same_bits(f"{name} with {argument} written late", call(), expected)
+
+
+@pytest.mark.parametrize("q", ["uniform", "ragged"])
+@pytest.mark.parametrize("argument", ["kv_lens", "block_tables"])
+@pytest.mark.parametrize("kind, form", [(Batch, {"variant": Variant(dim=64)}), (Mla, {})])
+def test_stale_metadata_may_point_anywhere(kind, form, argument, q):
+    """Longer lengths reach the garbage in the table, and other pages hold other keys."""
+    if torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("needs programmatic dependent launch")
+    problem = kind("cuda", [(1, 10), (1, 140)] * 15 + [(1, 1000)], q=q, max_q_len=1, **form)
+    expected, stale = problem.run(), problem.metadata[argument]
+    source = stale.clone()
+    stale.copy_(source.flip(0) if argument == "block_tables" else torch.full_like(source, 1000))
+    as_bytes = [x.view(-1).view(torch.uint8) for x in (source, stale)]
+    copy_late[(1,)](*as_bytes, source.nbytes, DELAY_NS)
+    assert_same_bits(argument, problem.run(), expected)
 
 
 @pytest.mark.parametrize("queries", [DECODE, 150])

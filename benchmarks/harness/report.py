@@ -94,7 +94,8 @@ def over_floor(cell: Cell, measure: str, allowance: float = 1) -> float | None:
 def share_of_regular(cell: Cell, measure: str) -> float | None:
     """Our FLOP rate, over our rate on the cell's regular shape."""
     ours, regular = cell.best("ours", measure), cell.best("regular", measure)
-    return ours and regular and speedup(cell, "regular", measure) * ours.flops / regular.flops
+    work = ours.flops / regular.flops if ours and regular and regular.flops else 1
+    return ours and regular and speedup(cell, "regular", measure) * work
 
 
 def summary(run: Run) -> str:

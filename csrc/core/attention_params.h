@@ -84,8 +84,8 @@ struct Schedule {
   ItemGrid grid;  // In a batch, each request has its own.
   int tile_rows = 0;
   int items = 0;
-  int box_keys =
-      0;  // That the copy engine moves at once: 0 if a batch's pages are too short for it.
+  // That the copy engine moves at once: a power of two for pages, or 0 if they are too short.
+  int box_keys = 0;
   int prefetch_keys = 0;  // Of each item, fetched into L2 while the previous kernel still runs.
   SplitMerge merge = SplitMerge::kNone;
   uint8_t merge_lanes_log2 = 0;  // Lanes that share the splits of one output vector.

@@ -27,6 +27,7 @@ struct ShareRule {
   FastDivisor pass_rows;  // The rows of a KV head that they take together.
   int granule_log2 = 0;   // Of keys. Costs are counted in granules.
   int overhead = 0;       // The cost of starting on a request.
+  int longest_whole = 0;  // Passes of up to so many granules are not worth cutting.
   int shortest_log2 = 0;  // Of the least cost that is worth a share.
 };
 
@@ -117,8 +118,9 @@ FIL_HOST_DEVICE Request load_request(const BatchParams& params, int index) {
                         (begin.low <= end.low) & (end.low <= uint32_t(batch.kv_extent)) &
                         (kv_len <= uint64_t{units} * unit) &
                         (kv_len <= uint32_t(params.kv_capacity));
-  return is_valid && (!params.mask.data || mask_covers(params, request)) ? request
-                                                                         : Request{kBadRequest};
+  return is_valid && (!batch.mask_element_bits || mask_covers(params, request))
+             ? request
+             : Request{kBadRequest};
 }
 
 FIL_HOST_DEVICE int rows_of(const AttentionParams& params, Request request) {

@@ -28,16 +28,22 @@ struct ConvertParams {
   int fewest_rows;  // Shorter requests are skipped.
 };
 
-// Pages without a table that have a slot for every key that a batch's metadata can name, at a place
-// that follows from its request alone. The planner makes sure that they are not too many.
+// A batch's keys are converted into pages without a table, with a slot for every key that its
+// metadata could name: a page for each row of a table, or for each page that there was.
+inline int gathered_page_count(const Batch& batch) {
+  return !batch.pages.table ? batch.pages.count : batch.kv_begins ? 1 : batch.size;
+}
+
+inline int64_t nameable_keys(const Batch& batch) {
+  const int64_t slots = int64_t{batch.kv_extent} * batch.pages.entry_slots;
+  return gathered_page_count(batch) * min_of<int64_t>(slots, kMaxExtent);
+}
+
+// The planner makes sure that the nameable keys are few enough.
 inline KvPages gathered_pages(const Batch& batch) {
-  const KvPages& pages = batch.pages;
-  const bool is_list = pages.table && batch.kv_begins;
-  return {.size = FastDivisor(batch.kv_extent * pages.entry_slots),
-          .entry_slots = pages.entry_slots,
-          .count = !pages.table ? pages.count
-                   : is_list    ? 1
-                                : batch.size};
+  return {.size = FastDivisor(batch.kv_extent * batch.pages.entry_slots),
+          .entry_slots = batch.pages.entry_slots,
+          .count = gathered_page_count(batch)};
 }
 
 }  // namespace flashinfer_lite

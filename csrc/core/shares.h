@@ -58,6 +58,8 @@ class ShareCuts {
     rest_ = total_ - whole_ * count_;
   }
 
+  FIL_HOST_DEVICE uint32_t length() const { return whole_; }
+
   // Shares past the last are empty.
   FIL_HOST_DEVICE uint32_t begin(uint32_t share) const {
     share = min_of(share, count_);
@@ -92,8 +94,16 @@ FIL_HOST_DEVICE Work share_work(const BatchParams& params, const ShareCuts& cuts
   const uint32_t pass = done < cost ? 0 : done / cost;
   const uint32_t pass_end = request_begin + (pass + 1) * cost;
   const uint32_t keys_begin = pass_end - cost + rule.overhead;
-  const uint32_t begin = max_of(position, keys_begin);
-  const uint32_t end = min_of(pass_end, cuts.begin(block.share + 1));
+  uint32_t begin = max_of(position, keys_begin),
+           end = min_of(pass_end, cuts.begin(block.share + 1));
+  // A short pass goes whole to the share that has its middle, unless shares are shorter still.
+  const bool is_whole =
+      cost - rule.overhead <= uint32_t(rule.longest_whole) && cost <= 2 * cuts.length();
+  if (is_whole) {
+    const uint32_t middle = pass_end - 1 - cost / 2;
+    end = position <= middle && middle < end ? pass_end : 0;
+    begin = keys_begin;
+  }
   position = pass_end;
 
   const int tile_rows = params.schedule.tile_rows;
@@ -102,7 +112,8 @@ FIL_HOST_DEVICE Work share_work(const BatchParams& params, const ShareCuts& cuts
   const int rows = min_of(tile_rows, rows_of(params, request) - first_row);
   if (begin >= end || rows <= 0) return {};
 
-  const int first_share = cuts.share_at(keys_begin), last_share = cuts.share_at(pass_end - 1);
+  const int first_share = is_whole ? block.share : cuts.share_at(keys_begin);
+  const int last_share = is_whole ? block.share : cuts.share_at(pass_end - 1);
   const RowTile tile{kv_head, block.share - first_share, first_row, rows};
   const auto key_at = [&](uint32_t cut) {
     return request_keys(params, request).begin + int((cut - keys_begin) << rule.granule_log2);

@@ -89,9 +89,10 @@ struct NamedBarrier {
 FIL_DEVICE void open_inbox(Barrier barrier, int bytes) {
   if (threadIdx.x == 0) {
     barrier.init(1);
-    barrier.arrive_expecting(bytes);
     Barrier::publish();
   }
+  __syncwarp();
+  if (threadIdx.x == 1) barrier.arrive_expecting(bytes);
   __syncwarp();
   asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
 }

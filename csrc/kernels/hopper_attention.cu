@@ -133,22 +133,19 @@ class Consumer {
     if (--tiles_left_ == 0 && kQueryBuffers == 1) barrier_at(mailbox().queries_were_read).arrive();
     rules_.apply(params_, scores_, first_key_, softmax_);
     first_key_ += kTileKeys;
-    float sums[2];
-    for (bool is_exact = is_first_tile;; is_exact = true) {
-      if (__builtin_expect(is_exact, false)) {
-        softmax_.raise_max(scores_, [&](const auto& factors) {
-          wait_for_wgmma<0>(output_);
-          output_.scale_rows(factors);
-        });
-      }
+    if (__builtin_expect(is_first_tile, false)) softmax_.raise_max(scores_, [](const auto&) {});
+    float sums[2] = {};
+    wait_for_wgmma<1>(scores_);
+    weigh(0, kEarlySteps, sums);
+    // Standing here, this loop also keeps ptxas from moving the next wait above the exponentials.
+    // A batch always waits, but only a branch keeps this wait below them.
+    if (tiles_left_ > 0 || (kBatched ? unhoisted(1) : !is_last_)) keys_.wait_for_tile();
+    wait_for_wgmma<0>(output_);
+    weigh(kEarlySteps, kValueSteps, sums);
+    if (__builtin_expect(softmax_.overflowed(sums), false)) {
+      softmax_.raise_max(scores_, [&](const auto& factors) { output_.scale_rows(factors); });
       sums[0] = sums[1] = 0;
-      wait_for_wgmma<1>(scores_);
-      weigh(0, kEarlySteps, sums);
-      // Standing here, this loop also keeps ptxas from moving the next wait above the exponentials.
-      if (kBatched || tiles_left_ > 0 || !is_last_) keys_.wait_for_tile();
-      wait_for_wgmma<0>(output_);
-      weigh(kEarlySteps, kValueSteps, sums);
-      if (__builtin_expect(!softmax_.overflowed(sums) || is_exact, true)) break;
+      weigh(0, kValueSteps, sums);
     }
     for (int r : {0, 1}) softmax_.sum[r] += sums[r];
     if (!is_first_tile) values_.release(blocks_);

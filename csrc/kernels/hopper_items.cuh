@@ -111,7 +111,7 @@ class Postman {
   FIL_DEVICE void post_items(const TicketRing& tickets) {
     wait_for_previous_kernel();
     for (;; ++round_) {
-      const Work& work = tickets.take(round_);
+      const Work& work = tickets.take(round_, Worker(params_.schedule).rank);
       if (work.tile.rows == 0) break;
       find_queries(work.request, work.tile);
       wait_until_read();

@@ -62,13 +62,15 @@ FIL_DEVICE void load_listed_tiles(const BatchParams& params, TicketRing& tickets
   post(0);
   int round = 0;
   for (;; ++round) {
-    const Work& work = tickets.take(round);
+    const Work& work = tickets.take(round, worker.rank);
     if (uniform(work.tile.rows) == 0) break;
-    loader.load(work, [&](int index, int count) {
-      if (index == max_of(count - kLeadTiles, 0)) post(round + 1);
+    const int lead = min_of<int>(uniform(key_tiles(params, work, kTileKeys).count), kLeadTiles) - 1;
+    loader.load(work, [&](int tiles_left) {
+      if (tiles_left == lead) post(round + 1);
     });
   }
   // The consumers wait for the next tile of keys before they learn that there is no next item.
+  // Nobody releases that one, so it goes to a copy of the ring, and is not waited for below.
   if (kLoadsKeys) loader.ring().fill_by_lanes([] {});
   wait_for_all_copies();
   if (worker.blocks == 1) return;

@@ -107,7 +107,7 @@ FIL_DEVICE void load(const BatchParams& params, const TicketRing& tickets, Ring 
   for (unsigned round = 0;; ++round) {
     const Work& work = tickets.take(round);
     if (uniform(work.tile.rows) == 0) break;
-    loader.load(work, [](int, int) {});
+    loader.load(work, [](int) {});
   }
   let_next_kernel_start();
   wait_for_all_copies();

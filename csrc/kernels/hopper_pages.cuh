@@ -27,96 +27,106 @@ class PageLoader {
 
   FIL_DEVICE Ring ring() const { return ring_; }
 
-  // Calls after_tile(index, count) once each tile is under way.
+  // Calls after_tile(tiles left) once each tile is under way. This warp shares its scheduler with
+  // two consumers, whose softmax every instruction in these loops delays.
   template <class AfterTile>
   FIL_DEVICE void load(const Work& work, AfterTile after_tile) {
     const KeyTiles tiles = key_tiles(params_, work, kKeys);
-    const int count = uniform(tiles.count), kv_len = uniform(work.request.kv_len);
-    const Indices table = table_of(pages(), work.request);
-    int first_key = uniform(tiles.first_key);
-    Places places = look_up(table, first_key, kv_len - first_key);
-#pragma unroll 1
-    for (int index = 0; index < count; ++index, first_key += kKeys) {
-      const int keys = kv_len - first_key, later_keys = index + 1 < count ? keys - kKeys : 0;
-      const Places next = look_up(table, first_key + kKeys, later_keys);
-      for (const KeyPlace& place : places.of_turn) {
-        // An assert is a function call, and with one in the kernel ptxas serialises every wgmma.
-        if (!holds(pages(), place)) __trap();
-      }
-      if (goes_in_boxes(keys)) {
-        const BoxOrigin from = box_origin(work, places);
-        ring_.fill([&] {
-          if (has_box()) ring_.copy_box(tensor_.map, box_row(), from, blocks_);
-          __syncwarp();
-        });
-      } else {
-        copy_rows(work, places, keys);
-      }
-      places = next;
-      after_tile(index, count);
-    }
+    const int first_key = uniform(tiles.first_key), count = uniform(tiles.count);
+    const int keys = uniform(work.request.kv_len) - first_key;
+    const int boxed = params_.schedule.box_keys > 0 ? clamp_to(keys / kKeys, 0, count) : 0;
+    int left = count;
+    const auto count_down = [&] { after_tile(--left); };
+    copy_boxes(work, first_key, boxed, count_down);
+    if (boxed < count) copy_rows(work, first_key + boxed * kKeys, count - boxed, count_down);
   }
 
  private:
   using Copy = TileCopy<kKeys, Ring::kBytes, kDataBytes, false, kWarpSize>;
   static constexpr int kTurns = ceil_div(kKeys, kWarpSize), kTurnPasses = Copy::kRowLanes;
 
-  // Of this lane's box or, in each turn of 32 rows, of the row whose address it lends to the lanes
-  // that copy it.
-  struct Places {
-    KeyPlace of_turn[kTurns];
-  };
-
   FIL_DEVICE const KvPages& pages() const { return params_.batch.pages; }
-  FIL_DEVICE int box_keys() const { return params_.schedule.box_keys; }
-  FIL_DEVICE bool goes_in_boxes(int keys) const { return box_keys() > 0 && keys >= kKeys; }
-  FIL_DEVICE bool has_box() const { return lane_id() * box_keys() * blocks_ < kKeys; }
-  FIL_DEVICE int box_row() const { return rank_ * (kKeys / 2) + lane_id() * box_keys(); }
 
-  // `keys` is how many the request has from the tile's first on.
-  FIL_DEVICE Places look_up(const Indices& table, int first_key, int keys) const {
-    Places places;
-    const int lent_row = Copy::first_row(lane_id()) + lane_id() % kTurnPasses * Copy::kPassRows;
-    FIL_UNROLL
-    for (int turn = 0; turn < kTurns; ++turn) {
-      const int row = !goes_in_boxes(keys)     ? turn * kWarpSize + lent_row
-                      : turn == 0 && has_box() ? box_row()
-                                               : kKeys;
-      places.of_turn[turn] =
-          place_of(pages(), table.only_if(row < min_of(keys, kKeys)), first_key + row);
+  // An assert is a function call, and with one in the kernel ptxas serialises every wgmma.
+  FIL_DEVICE void trap_unless_held(KeyPlace place) const {
+    if (!holds(pages(), place)) __trap();
+  }
+
+  // A box to a lane.
+  template <class AfterTile>
+  FIL_DEVICE void copy_boxes(const Work& work, int first_key, int count, AfterTile after_tile) {
+    const int box_start = lane_id() * params_.schedule.box_keys,
+              row = rank_ * (kKeys / 2) + box_start;
+    const bool has_box = box_start * blocks_ < kKeys;
+    const Indices table = table_of(pages(), work.request).only_if(has_box);
+    const KeyPlace origin = origin_of(pages(), work.request);
+    const int head = work.tile.kv_head;
+    int key = first_key + row;
+    KeyPlace place = place_of(pages(), table.only_if(count > 0), key);
+#pragma unroll 1
+    while (count-- > 0) {
+      trap_unless_held(place);
+      const BoxOrigin from{int(origin.page.low + place.page.low), head, origin.slot + place.slot,
+                           tensor_.first_column};
+      place = place_of(pages(), table.only_if(count > 0), key += kKeys);
+      ring_.fill([&] {
+        if (has_box) ring_.copy_box(tensor_.map, row, from, blocks_);
+        __syncwarp();
+      });
+      after_tile();
     }
-    return places;
   }
 
-  FIL_DEVICE BoxOrigin box_origin(const Work& work, const Places& places) const {
-    const KeyPlace origin = origin_of(pages(), work.request), place = places.of_turn[0];
-    return {int(origin.page.low + place.page.low), work.tile.kv_head, origin.slot + place.slot,
-            tensor_.first_column};
-  }
-
-  FIL_DEVICE void copy_rows(const Work& work, const Places& places, int keys) {
-    const RequestRows rows(pages(), tensor_.rows, tensor_.page_stride, work.request,
-                           work.tile.kv_head);
+  // In each turn of 32 rows, a lane works out the address of one and lends it to those that copy
+  // it.
+  template <class AfterTile>
+  FIL_DEVICE void copy_rows(const Work& work, int first_key, int count, AfterTile after_tile) {
+    RequestRows rows(pages(), tensor_.rows, tensor_.page_stride, work.request, work.tile.kv_head);
+    rows.origin += 2 * tensor_.first_column;
+    const Indices table = table_of(pages(), work.request);
     const unsigned lane = lane_id();
-    const int own_keys = keys - Copy::first_row(lane);
-    ring_.fill_by_lanes([&] {
+    const int lent_row = Copy::first_row(lane) + lane % kTurnPasses * Copy::kPassRows;
+    const int end = min_of(work.request.kv_len, first_key + count * kKeys);
+    KeyPlace places[kTurns];
+    const auto look_up = [&](int turn, int tile_key) {
+      const int key = tile_key + turn * kWarpSize + lent_row;
+      places[turn] = place_of(pages(), table.only_if(key < end), key);
+    };
+    FIL_UNROLL
+    for (int turn = 0; turn < kTurns; ++turn) look_up(turn, first_key);
+#pragma unroll 1
+    for (; count > 0; --count, first_key += kKeys) {
+      const char* lent[kTurns];
       FIL_UNROLL
       for (int turn = 0; turn < kTurns; ++turn) {
-        const char* own = rows.at(places.of_turn[turn]) + 2 * tensor_.first_column;
-        // All shuffles first: while the MMAs keep shared memory busy, each takes long to return.
-        const char* sources[kTurnPasses];
-        FIL_UNROLL
-        for (int pass = 0; pass < kTurnPasses; ++pass)
-          sources[pass] = from_lane(own, pass, kTurnPasses);
-        FIL_UNROLL
-        for (int pass = turn * kTurnPasses; pass < min_of((turn + 1) * kTurnPasses, Copy::kPasses);
-             ++pass) {
-          Copy::start(lane, pass, ring_.tile() + Copy::first_offset(lane),
-                      sources[pass % kTurnPasses] + Copy::first_byte(lane),
-                      pass * Copy::kPassRows < own_keys);
-        }
+        trap_unless_held(places[turn]);
+        lent[turn] = rows.at(places[turn]);
       }
-    });
+      FIL_UNROLL
+      for (int turn = 0; turn < kTurns; ++turn) look_up(turn, first_key + kKeys);
+      const int own_keys = end - first_key - Copy::first_row(lane);
+      ring_.fill_by_lanes([&] {
+        FIL_UNROLL
+        for (int turn = 0; turn < kTurns; ++turn) copy_turn(turn, lent[turn], own_keys);
+      });
+      after_tile();
+    }
+  }
+
+  FIL_DEVICE void copy_turn(int turn, const char* lent, int own_keys) const {
+    const unsigned lane = lane_id();
+    // All shuffles first: while the MMAs keep shared memory busy, each takes long to return.
+    const char* sources[kTurnPasses];
+    FIL_UNROLL
+    for (int pass = 0; pass < kTurnPasses; ++pass)
+      sources[pass] = from_lane(lent, pass, kTurnPasses);
+    FIL_UNROLL
+    for (int pass = turn * kTurnPasses; pass < min_of((turn + 1) * kTurnPasses, Copy::kPasses);
+         ++pass) {
+      Copy::start(lane, pass, ring_.tile() + Copy::first_offset(lane),
+                  sources[pass % kTurnPasses] + Copy::first_byte(lane),
+                  pass * Copy::kPassRows < own_keys);
+    }
   }
 
   const BatchParams& params_;

@@ -18,7 +18,7 @@ struct TicketRing {
   FIL_DEVICE void init(int reading_warps) const {
     for (int slot = 0; slot < kSlots; ++slot) {
       barrier_at(posted[slot]).init(1);
-      barrier_at(was_read[slot]).init(reading_warps);
+      barrier_at(was_read[slot]).init(reading_warps * kWarpSize);
     }
   }
 
@@ -34,13 +34,15 @@ struct TicketRing {
       if (lane_id() == 0) theirs.arrive_there_expecting(sizeof(Work));
       if (lane_id() < kWords) send(in_block(word, 1), theirs, shared_at<float>(word));
     }
-    if (lane_id() == 0) barrier_at(posted[round % kSlots]).arrive();
+    if (lane_id() == from_lane) barrier_at(posted[round % kSlots]).arrive();
   }
 
   // It stays in place until the warp asks for the next, and so takes no registers.
-  FIL_DEVICE const Work& take(unsigned round) const {
-    __syncwarp();
-    if (round > 0 && lane_id() == 0) barrier_at(was_read[(round - 1) % kSlots]).arrive_in_block(0);
+  FIL_DEVICE const Work& take(unsigned round, int rank = 0) const {
+    if (round > 0) {
+      const Barrier read = barrier_at(was_read[(round - 1) % kSlots]);
+      rank == 0 ? read.arrive() : read.arrive_in_block(0);
+    }
     barrier_at(posted[round % kSlots]).wait(round / kSlots % 2);
     return work[round % kSlots];
   }

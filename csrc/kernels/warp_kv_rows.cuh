@@ -96,8 +96,10 @@ class PagedKvRows {
   FIL_DEVICE Index next_page() const { return place_.page; }
 
   // For a page that was looked up before the wait, and so is no error yet.
-  FIL_DEVICE void make_safe(const KvPages& pages) {
-    if (!holds(pages, place_)) place_.page = {};
+  FIL_DEVICE bool make_safe(const KvPages& pages) {
+    const bool is_bad = !holds(pages, place_);
+    if (is_bad) place_.page = {};
+    return is_bad;
   }
 
   static FIL_DEVICE void prefetch(const BatchParams& params, const Work& work, int first_key) {

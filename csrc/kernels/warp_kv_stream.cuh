@@ -39,15 +39,15 @@ class WarpKvStream {
     rows_.aim(params_, work, first_key_);
   }
 
-  // start(), with a first page that was looked up before the wait. Returns whether that page, for
-  // this lane's row, has changed since.
+  // start(), on a length and a first page that were read before the wait. Returns whether that page
+  // has changed since, or whether a page was bad, which under a stale length is no error yet.
   FIL_DEVICE bool start_on_guess(const Work& work) {
-    rows_.make_safe(params_.batch.pages);
     const Index guess = rows_.next_page();
-    start();
+    bool is_bad = false;
+    start([&] { is_bad |= rows_.make_safe(params_.batch.pages); });
     PagedKvRows<kKey> truth;
     truth.aim(params_, work, first_key_);
-    return truth.next_page() != guess;
+    return is_bad || truth.next_page() != guess;
   }
 
   // After the last tile: the first of the next work, so that memory stays busy through the merge.
@@ -59,9 +59,15 @@ class WarpKvStream {
   FIL_DEVICE int first_key(int tile) const { return first_key_ + tile * kTileStride; }
 
   FIL_DEVICE void start() {
+    start([] {});
+  }
+
+  template <class BeforeKeys>
+  FIL_DEVICE void start(BeforeKeys before_keys) {
     FIL_UNROLL
     for (int item = 0; item < kSlots - 1; ++item) {
       if (item == kShortSlots - 1 && is_short()) break;
+      if (item % 2 == 0) before_keys();
       request(item % 2, ring_ + item * kSlotBytes);
     }
   }

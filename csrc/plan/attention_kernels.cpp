@@ -19,9 +19,12 @@ AttentionVariant convert_variant(AttentionVariant given, AttentionVariant attend
 
 }  // namespace
 
+bool runs_wgmma(const Gpu& gpu) {
+  return gpu.capability == 90 && gpu.shared_memory >= kHopperSharedMemory;
+}
+
 bool hopper_can_serve(AttentionVariant variant, const Gpu& gpu) {
-  return gpu.capability == 90 && gpu.shared_memory >= kHopperSharedMemory &&
-         variant.qk_dim() <= 256;
+  return runs_wgmma(gpu) && variant.qk_dim() <= 256;
 }
 
 // It has no RoPE and no widening. Both are done once beforehand, not again for each tile of rows.
@@ -45,6 +48,9 @@ KernelChoices warp_kernels(AttentionVariant variant, int rows, const Gpu& gpu) {
                    : rows <= 64 || !may_take_128 ? Family::kWarpRows64
                                                  : Family::kWarpRows128;
   variant.compact = warp_tiling(variant).shared_bytes(false) > gpu.shared_memory;
+  if (warp_tiling(variant).shared_bytes(false) > gpu.shared_memory) {
+    variant.family = Family::kWarpRows8;
+  }
   return {variant, conversion};
 }
 

@@ -13,6 +13,9 @@ namespace flashinfer_lite {
 // What memory delivers between the end of one kernel's loads and the start of the next one's.
 inline constexpr int kPrefetchBytes = 4 << 20;
 
+// The most rows for which the warp kernel gives each warp keys of its own.
+inline constexpr int kFewRows = 16;
+
 enum class KernelChoice { kAny, kWarp, kHopper };
 
 // For tests and tuning. The planner follows them as far as is possible; zeros leave it free.
@@ -34,6 +37,7 @@ struct KernelChoices {
   bool converts() const { return conversion.q || conversion.k || conversion.v; }
 };
 
+bool runs_wgmma(const Gpu& gpu);
 bool hopper_can_serve(AttentionVariant variant, const Gpu& gpu);
 KernelChoices hopper_kernels(AttentionVariant variant);
 KernelChoices warp_kernels(AttentionVariant variant, int rows, const Gpu& gpu);
@@ -49,6 +53,8 @@ inline int key_bytes(AttentionVariant variant) {
 // Behind a kernel that is still draining, blocks would pair up on the SMs that free up first and
 // leave others idle. Asking for this much shared memory gives each its own.
 inline int over_half_an_sm(const Gpu& gpu) { return gpu.shared_memory / 2 + 1024; }
+
+inline bool fills_most_sms(int blocks, const Gpu& gpu) { return blocks > gpu.sm_count * 3 / 4; }
 
 struct ScratchLayout {
   int64_t bytes = 0;

@@ -6,9 +6,6 @@
 namespace flashinfer_lite {
 namespace {
 
-// The most rows for which the warp kernel gives each warp keys of its own.
-constexpr int kFewRows = 16;
-
 UnsplitWork unsplit_work(const AttentionParams& params, AttentionVariant variant, int tile_rows,
                          int slices) {
   return unsplit_work(params, {params.q_len, params.kv_capacity}, tile_rows, key_bytes(variant),
@@ -127,7 +124,7 @@ Launch plan_warp(AttentionParams& params, int requests, AttentionVariant variant
 
   const bool in_cluster = splitting.merge == SplitMerge::kCluster;
   const int blocks = work.blocks * splitting.splits;
-  params.schedule.short_rings = blocks > gpu.sm_count * 3 / 4;
+  params.schedule.short_rings = fills_most_sms(blocks, gpu);
   const bool takes_own_sm =
       few_rows && gpu.has_pdl() && splitting.merge == SplitMerge::kKernel && blocks <= gpu.sm_count;
   return {.variant = key_of(variant),

@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "core/convert_params.h"
 #include "core/hopper_tiling.h"
 #include "core/warp_tiling.h"
 #include "plan/attention_plan.h"
@@ -20,17 +21,13 @@ constexpr int kFewestPairRows = 512;
 // kernel serves.
 constexpr int kMostConvertedBytes = 512 << 20;
 
-// What the blocks of a kernel that takes shares are like. The last two are in keys.
+// What the blocks of a kernel that takes shares are like. The second line is in keys.
 struct ShareTaker {
   int tile_rows, slices, blocks_per_sm;
-  int granule, overhead, shortest;
+  int granule, overhead, shortest, longest_whole;
 };
 
 bool is_mla(AttentionVariant variant) { return variant.tail_dim() > 0; }
-
-bool hopper_serves_mla(const Gpu& gpu) {
-  return gpu.capability == 90 && gpu.shared_memory >= kHopperSharedMemory;
-}
 
 AttentionVariant with_family(AttentionVariant variant, Family family) {
   variant.family = family;
@@ -44,15 +41,8 @@ VariantKey steps_key(AttentionVariant variant) {
 // The copy engine writes its swizzle in groups of 8 rows.
 int box_keys(const BatchParams& params, int tile_keys) {
   const KvPages& pages = params.batch.pages;
-  const int box = pages.table ? std::gcd(pages.size.value(), tile_keys) : tile_keys;
+  const int box = pages.table ? std::gcd(pages.size.value(), tile_keys & -tile_keys) : tile_keys;
   return box % kGroupSize == 0 && params.kv_capacity > 0 ? box : 0;
-}
-
-// As many as gathered_pages() would have.
-int64_t nameable_keys(const Batch& batch) {
-  const int rows = !batch.pages.table ? batch.pages.count : batch.kv_begins ? 1 : batch.size;
-  return int64_t{rows} *
-         min_of<int64_t>(int64_t{batch.kv_extent} * batch.pages.entry_slots, kMaxExtent);
 }
 
 KernelChoices list_kernels(const BatchProblem& problem, int rows, const Gpu& gpu,
@@ -60,7 +50,8 @@ KernelChoices list_kernels(const BatchProblem& problem, int rows, const Gpu& gpu
   const AttentionVariant variant = problem.variant;
   const BatchParams& params = problem.params;
   const KernelChoices on_warps = warp_kernels(variant, max_of(rows, kMostShareRows), gpu);
-  if (wish == KernelChoice::kWarp || !hopper_can_serve(variant, gpu) || params.kv_capacity == 0) {
+  if (wish == KernelChoice::kWarp || !hopper_can_serve(variant, gpu) || params.kv_capacity == 0 ||
+      params.batch.size == 0) {
     return on_warps;
   }
   KernelChoices kernels = hopper_kernels(variant);
@@ -146,20 +137,23 @@ int plan_shares(BatchProblem& problem, const ShareTaker& taker, int rows, const 
   rule.granule_log2 = bit_width(taker.granule - 1);
   while (most_cost() >= kMaxExtent) ++rule.granule_log2;
   rule.overhead = in_granules(taker.overhead);
+  rule.longest_whole = in_granules(taker.longest_whole);
   rule.shortest_log2 = bit_width(in_granules(taker.shortest) - 1);
 
   // A second block on an SM covers the first one's trips between requests, if there are many.
-  const bool are_many = int64_t{params.batch.size} * lanes * taker.slices > 4 * gpu.sm_count;
+  const int64_t fewest_passes =
+      max_of(params.batch.size, rows_of(params, {params.q_len}) / pass_rows);
+  const bool are_many = fewest_passes * lanes * taker.slices > 4 * gpu.sm_count;
   const int blocks = gpu.sm_count * (are_many ? taker.blocks_per_sm : 1) / taker.slices;
   rule.shares = int(clamp_to<int64_t>(
       min_of<int64_t>(blocks / lanes, most_cost() >> rule.shortest_log2), 1, kMostShares));
   // A share then has two starts at most, and counting them would only make its keys uneven.
-  if (2 * params.batch.size <= rule.shares) rule.overhead = 0;
+  if (2 * fewest_passes <= rule.shares) rule.overhead = 0;
   params.batch.share_merges = rule.shares * lanes;
   plan.share_schedule = {.tile_rows = taker.tile_rows,
                          .prefetch_keys = kPrefetchBytes / key_bytes(problem.variant) /
                                           (rule.shares * params.kv_heads),
-                         .short_rings = rule.shares * lanes * taker.slices > gpu.sm_count * 3 / 4};
+                         .short_rings = fills_most_sms(rule.shares * lanes * taker.slices, gpu)};
   return rule.shares * lanes;
 }
 
@@ -169,7 +163,7 @@ void plan_warp_shares(BatchProblem& problem, AttentionVariant kernel, int rows, 
   const int trip_keys = tiling.teams * tiling.tile_keys, slices = value_slices(kernel);
   const int blocks = plan_shares(problem,
                                  {tiling.rows(), slices, resident_blocks(tiling, gpu),
-                                  tiling.tile_keys, 3 * trip_keys, trip_keys},
+                                  tiling.tile_keys, 3 * trip_keys, trip_keys, 3 * trip_keys},
                                  rows, gpu, plan);
   const bool takes_own_sm = gpu.has_pdl() && blocks * slices <= gpu.sm_count;
   plan.attend_shares = {
@@ -181,13 +175,15 @@ void plan_warp_shares(BatchProblem& problem, AttentionVariant kernel, int rows, 
 
 // Finding and merging shares takes about 3 us. That buys nothing if there is a single request, or
 // if no request can hold up a block for long.
-bool suits_fixed_grid(const BatchProblem& problem, const PlanWishes& wishes) {
+bool suits_fixed_grid(const BatchProblem& problem, const Gpu& gpu, const PlanWishes& wishes) {
   constexpr int kMostBlockBytes = 512 << 10;
   const BatchParams& params = problem.params;
   const Request longest{params.batch.request_tokens, params.kv_capacity};
   const int64_t bytes = int64_t{request_keys(params, longest).size()} * key_bytes(problem.variant);
+  const int64_t splits = max_of<int64_t>(
+      gpu.sm_count / max_of<int64_t>(int64_t{params.batch.size} * params.kv_heads, 1), 1);
   return !params.batch.q_indptr &&
-         (params.batch.size == 1 || bytes <= kMostBlockBytes || wishes.splits > 0);
+         (params.batch.size == 1 || bytes <= splits * kMostBlockBytes || wishes.splits > 0);
 }
 
 void plan_fixed_grid(BatchParams& params, AttentionVariant kernel, const Gpu& gpu,
@@ -204,11 +200,16 @@ void plan_hopper_mla(BatchProblem& problem, const Gpu& gpu, BatchPlan& plan) {
   const int tokens =
       problem.knows_q_len ? problem.expected_q_len : params.q_len / max_of(params.batch.size, 1);
   params.batch.share.most_rows = kMaxExtent;
-  const int blocks =
-      plan_shares(problem,
-                  {kConsumerRows, 1, 1, kMlaTileKeys, 2 * kMlaTileKeys,
-                   rows_of(params, {tokens}) > kConsumerRows ? 2 * kMlaTileKeys : kMlaTileKeys},
-                  rows_of(params, {max_of(tokens, 1)}), gpu, plan);
+  // Many rows make both a start and a cut dearer: their queries and states are larger than a tile.
+  const int rows = rows_of(params, {max_of(tokens, 1)}), many = rows >= kConsumerRows;
+  const ShareTaker taker{.tile_rows = kConsumerRows,
+                         .slices = 1,
+                         .blocks_per_sm = 1,
+                         .granule = kMlaTileKeys,
+                         .overhead = (2 + many) * kMlaTileKeys,
+                         .shortest = (1 + many) * kMlaTileKeys,
+                         .longest_whole = (4 + 6 * many) * kMlaTileKeys};
+  const int blocks = plan_shares(problem, taker, rows, gpu, plan);
   plan.share_schedule.prefetch_keys =
       2 * params.batch.size <= params.batch.share.shares ? kMlaTileKeys : 0;
   plan.share_schedule.box_keys = box_keys(params, kMlaTileKeys);
@@ -218,29 +219,42 @@ void plan_hopper_mla(BatchProblem& problem, const Gpu& gpu, BatchPlan& plan) {
                         .shared_bytes = kHopperSharedMemory};
 }
 
+// A small batch finishes soonest in tiles of few rows, although each rereads its keys from L2.
+// These bounds count every request as long as the longest could be.
+bool is_small(const BatchProblem& problem, const Gpu& gpu) {
+  const BatchParams& params = problem.params;
+  const int64_t tiles =
+      (rows_of(params, {params.q_len}) / kFewRows + int64_t{params.batch.size}) * params.kv_heads;
+  const int keys = request_keys(params, {params.q_len, params.kv_capacity}).size();
+  const int64_t most_bytes =
+      params.batch.q_indptr ? gpu.l2_bytes * 3LL / 2 : gpu.l2_bytes * 2LL / 3;
+  return tiles <= 2 * gpu.sm_count && tiles * keys * key_bytes(problem.variant) <= most_bytes;
+}
+
 void plan_kernels(BatchProblem& problem, const Gpu& gpu, const PlanWishes& wishes,
                   BatchPlan& plan) {
   const KernelChoice wish = wishes.kernel;
   BatchParams& params = problem.params;
   Batch& batch = params.batch;
   const AttentionVariant variant = problem.variant;
-  if (is_mla(variant) && hopper_serves_mla(gpu) && wish != KernelChoice::kWarp) {
+  if (is_mla(variant) && runs_wgmma(gpu) && wish != KernelChoice::kWarp) {
     return plan_hopper_mla(problem, gpu, plan);
   }
   const int group = params.group.value(), rows = problem.expected_q_len * group;
   KernelChoices kernels = list_kernels(problem, rows, gpu, wish);
   const bool on_hopper = kernels.attend.family == Family::kHopper;
   const bool may_share = !is_mla(variant) && !(on_hopper && wish == KernelChoice::kHopper);
-  if (may_share && rows <= kMostShareRows) {
-    kernels = warp_kernels(variant, min_of(rows, 2 * kGroupSize), gpu);
+  const bool are_short = rows <= kMostShareRows;
+  if (may_share && (are_short || (wish == KernelChoice::kAny && is_small(problem, gpu)))) {
+    kernels = warp_kernels(variant, min_of(rows, kFewRows), gpu);
     batch.share.most_rows = kMaxExtent;
-    suits_fixed_grid(problem, wishes) ? plan_fixed_grid(params, kernels.attend, gpu, wishes, plan)
-                                      : plan_warp_shares(problem, kernels.attend, rows, gpu, plan);
+    suits_fixed_grid(problem, gpu, wishes)
+        ? plan_fixed_grid(params, kernels.attend, gpu, wishes, plan)
+        : plan_warp_shares(problem, kernels.attend, are_short ? rows : kFewRows, gpu, plan);
   } else {
     plan_list(problem, kernels, rows, wishes.merge == SplitMerge::kCluster, gpu, plan);
     // The warp kernel takes no fp8 queries, and those for the Hopper kernel stay fp8.
-    if (may_share && batch.q_indptr && group <= 2 * kGroupSize &&
-        !(on_hopper && is_fp8(variant.q))) {
+    if (may_share && batch.q_indptr && group <= kFewRows && !(on_hopper && is_fp8(variant.q))) {
       const AttentionVariant few_rows = warp_kernels(variant, group, gpu).attend;
       batch.share.most_rows = warp_tiling(few_rows).rows();
       batch.overlaps_list = true;
@@ -288,7 +302,7 @@ BatchPlan plan_attention(BatchProblem& problem, const Gpu& gpu, const PlanWishes
 std::vector<VariantKey> batch_variants(AttentionVariant variant, const Gpu& gpu) {
   variant.batched = true;
   std::vector<KernelChoices> choices;
-  if (is_mla(variant) && hopper_serves_mla(gpu)) {
+  if (is_mla(variant) && runs_wgmma(gpu)) {
     choices.push_back({with_family(variant, Family::kHopperMla)});
   } else {
     for (int rows : {8, 16, 64, 128}) {
