@@ -3,20 +3,9 @@
 
 #include <type_traits>
 
-#include "core/work.h"
+#include "core/pages.h"
 
 namespace flashinfer_lite {
-
-// K and V as pages of slots. Ragged ones are a single page, and padded ones a page for each
-// request.
-struct KvPages {
-  Indices table;
-  int64_t table_row_stride = 0;  // In bytes. A page list is one row that all requests share.
-  FastDivisor size;              // Slots of a page.
-  int entry_slots = 1;           // What a request's kv_start counts in.
-  int count = 1;
-  int64_t k_stride = 0, v_stride = 0, tail_stride = 0;  // In bytes.
-};
 
 // How the requests with few rows are cut into shares: see core/shares.h.
 struct ShareRule {
@@ -80,8 +69,8 @@ struct BatchParams : AttentionParams {
 template <bool kBatched>
 using ParamsFor = std::conditional_t<kBatched, BatchParams, AttentionParams>;
 
-// The q_len of a request whose metadata points outside a tensor. It gets no work, and the batch's
-// last kernel reports it.
+// The q_len of a request whose metadata points outside a tensor. It gets no work, and a kernel of
+// kernels/batch_steps.cu reports it.
 inline constexpr int kBadRequest = -1;
 
 FIL_HOST_DEVICE bool mask_covers(const BatchParams& params, Request request) {
@@ -106,8 +95,8 @@ FIL_HOST_DEVICE Request load_request(const BatchParams& params, int index) {
   const Index length = batch.kv_lens.at_or(index, unit);
 
   const uint32_t units = end.low - begin.low;
-  const bool is_whole = batch.kv_lens && !batch.counts_last_page;
-  const uint64_t kv_len = is_whole    ? length.low
+  const bool has_length = batch.kv_lens && !batch.counts_last_page;
+  const uint64_t kv_len = has_length  ? length.low
                           : units > 0 ? uint64_t{units - 1} * unit + length.low
                                       : 0;
   const Request request{int(q_end.low - q_begin.low), int(kv_len), index, int(q_begin.low),
@@ -127,49 +116,7 @@ FIL_HOST_DEVICE int rows_of(const AttentionParams& params, Request request) {
   return request.q_len * params.group.value();
 }
 
-// Counted from the request's origin_of().
-struct KeyPlace {
-  Index page;  // As the table has it: check it with holds().
-  int slot = 0;
-};
-
-FIL_HOST_DEVICE bool holds(const KvPages& pages, KeyPlace place) {
-  return place.page < uint32_t(pages.count);
-}
-
-FIL_HOST_DEVICE KeyPlace origin_of(const KvPages& pages, Request request) {
-  if (pages.table) return {};
-  return {{uint32_t(min_of(request.index, pages.count - 1))}, request.kv_start * pages.entry_slots};
-}
-
-FIL_HOST_DEVICE Indices table_of(const KvPages& pages, Request request) {
-  Indices table = pages.table;
-  table.data += request.index * pages.table_row_stride + int64_t{request.kv_start} * table.stride;
-  return table;
-}
-
-// `key` is below the request's length.
-FIL_HOST_DEVICE KeyPlace place_of(const KvPages& pages, const Indices& table, int key) {
-  const auto [entry, slot] = pages.size.divide(key);
-  return {table.at_or(entry, 0), slot};
-}
-
-// One head of one request in K or V.
-struct RequestRows {
-  const char* origin;
-  int64_t token_stride, page_stride;
-
-  RequestRows() = default;
-  FIL_HOST_DEVICE RequestRows(const KvPages& pages, const HeadRows& rows, int64_t page_stride,
-                              Request request, int head)
-      : origin(rows.row(0, head)), token_stride(rows.token_stride), page_stride(page_stride) {
-    origin = at(origin_of(pages, request));
-  }
-
-  FIL_HOST_DEVICE const char* at(KeyPlace place) const {
-    return origin + uint32_t(place.slot) * token_stride + place.page.low * page_stride;
-  }
-};
+// The rest overloads the end of core/work.h.
 
 FIL_HOST_DEVICE bool is_partial(const BatchParams&, const Work& work) { return work.splits > 1; }
 

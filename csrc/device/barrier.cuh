@@ -29,9 +29,9 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
   }
 
-  // Holds the phase open until this thread's cp.async copies so far have landed.
-  FIL_DEVICE void wait_for_own_copies_too() const {
-    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+  // Once this thread's cp.async copies so far have landed.
+  FIL_DEVICE void arrive_after_copies() const {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
   }
 
   FIL_DEVICE void arrive_in_block(unsigned rank) const {

@@ -46,6 +46,7 @@ __global__ void __launch_bounds__(kThreads) list_work(const __grid_constant__ Li
   UnsplitWork work;
   const auto look_at = [&](int index) {
     request = load_request(params, index);
+    check_request(request);
     work = goes_to_list(params, request) ? listed_work(list, request) : UnsplitWork{};
   };
   int64_t own_cost = 0;
@@ -132,17 +133,15 @@ FIL_DEVICE void write_idle_rows(const BatchParams& params, int block, int blocks
   }
 }
 
-// This block's part of merging a tile whose keys were cut.
-// It returns after wait(), which it calls once its addresses are known. That gives the true task,
-// and if it is another, nothing is written.
+// This block's part of merging a tile whose keys were cut. Once its addresses are known it calls
+// wait(), which gives the true task. If that is another, nothing is written.
 template <class Wait>
 FIL_DEVICE void merge_tile(const BatchParams& params, const MergeTask& task, Wait wait) {
   const int helpers = (task.splits - task.first_helper) * gridDim.y;
   const int helper = (task.tile.split - task.first_helper) * gridDim.y + blockIdx.y;
   // Where there are vectors enough, each lane's neighbours read whole cache lines with it.
-  const int vectors = task.tile.rows * kRowVectors, most_lanes_log2 = vectors > 2048   ? 2
-                                                                      : vectors > 1024 ? 3
-                                                                                       : 5;
+  const int vectors = task.tile.rows * kRowVectors;
+  const int most_lanes_log2 = vectors > 2048 ? 2 : vectors > 1024 ? 3 : 5;
   const int lanes_log2 = min_of(bit_width(ceil_div(task.splits, kMergeBatch) - 1), most_lanes_log2);
   const unsigned threads = vectors << lanes_log2;
   // Warp by warp, so that few vectors still spread over all helpers.

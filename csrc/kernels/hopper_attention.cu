@@ -29,8 +29,8 @@ constexpr int kConsumerRegisters = kTileRegisters > 184                ? 240
 constexpr int kLoaderRegisters = 3 * 168 - kHopperConsumers * kConsumerRegisters;
 
 using Params = ParamsFor<kBatched>;
-using KeyRing = TileRing<kHopperStages, kTileKeys, kQkBytes, bytes_of(kQk)>;
-using ValueRing = TileRing<kHopperStages, kTileKeys, kTiling.value_bytes, 2>;
+using KeyRing = TileRing<kHopperStages, kTileKeys, kQkBytes, bytes_of(kQk), kBatched>;
+using ValueRing = TileRing<kHopperStages, kTileKeys, kTiling.value_bytes, 2, kBatched>;
 using Rules = LogitRules<2, kTileKeys, kVariant.modifiers>;
 using Scores = Fragment<2, kTileKeys / 8>;
 using Output = Fragment<2, kValueColumns / 8>;

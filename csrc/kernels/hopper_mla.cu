@@ -24,8 +24,8 @@ constexpr int kHalfBytes = kLatentBytes / kAccumulators, kSchedulingWarps = 2;
 
 // Shared memory has room for two tiles only. They come in three parts, so that Q K^T can start on
 // the first while the others still load.
-using HalfRing = TileRing<kHopperStages, kTileKeys, kHalfBytes, 2>;
-using TailRing = TileRing<kHopperStages, kTileKeys, kTailBytes, 2>;
+using HalfRing = TileRing<kHopperStages, kTileKeys, kHalfBytes, 2, true>;
+using TailRing = TileRing<kHopperStages, kTileKeys, kTailBytes, 2, true>;
 using Rules = LogitRules<2, kTileKeys, false>;
 
 // From a warp of the scorer to the warps of the accumulators that have its rows, lane to lane.

@@ -20,7 +20,8 @@ struct BoxOrigin {
   int page, head, slot, column = 0;
 };
 
-template <int kStages, int kTileKeys, int kRowBytes, int kElementBytes>
+// kByLanes allows fill_by_lanes(), for which every lane of the loader counts.
+template <int kStages, int kTileKeys, int kRowBytes, int kElementBytes, bool kByLanes>
 class TileRing {
   static constexpr int kTileBytes = kTileKeys * kRowBytes;
 
@@ -32,7 +33,7 @@ class TileRing {
 
   FIL_DEVICE void init(int consumers) const {
     for (int stage = 0; stage < kStages; ++stage) {
-      full(stage).init(1);
+      full(stage).init(kByLanes ? kWarpSize : 1);
       empty(stage).init(consumers * kWarpgroupSize / kWarpSize);
     }
   }
@@ -41,7 +42,11 @@ class TileRing {
   template <class Copy>
   FIL_DEVICE void fill(Copy copy) {
     empty(stage_).wait(phase_ ^ 1);
-    if (is_elected()) full(stage_).arrive_expecting(kTileBytes);
+    if (is_elected()) {
+      full(stage_).arrive_expecting(kTileBytes);
+    } else if (kByLanes) {
+      full(stage_).arrive();
+    }
     copy();
     advance();
   }
@@ -50,11 +55,10 @@ class TileRing {
   // orders those copies before the MMAs; a proxy fence would put a MEMBAR in the consumers' loop.
   template <class Copy>
   FIL_DEVICE void fill_by_lanes(Copy copy) {
+    static_assert(kByLanes);
     empty(stage_).wait(phase_ ^ 1);
     copy();
-    full(stage_).wait_for_own_copies_too();
-    __syncwarp();
-    if (is_elected()) full(stage_).arrive();
+    full(stage_).arrive_after_copies();
     advance();
   }
 

@@ -220,14 +220,15 @@ void plan_hopper_mla(BatchProblem& problem, const Gpu& gpu, BatchPlan& plan) {
 }
 
 // A small batch finishes soonest in tiles of few rows, although each rereads its keys from L2.
-// These bounds count every request as long as the longest could be.
+// These bounds count every request as long as the longest could be, so they are wider where lengths
+// may differ.
 bool is_small(const BatchProblem& problem, const Gpu& gpu) {
   const BatchParams& params = problem.params;
   const int64_t tiles =
       (rows_of(params, {params.q_len}) / kFewRows + int64_t{params.batch.size}) * params.kv_heads;
   const int keys = request_keys(params, {params.q_len, params.kv_capacity}).size();
-  const int64_t most_bytes =
-      params.batch.q_indptr ? gpu.l2_bytes * 3LL / 2 : gpu.l2_bytes * 2LL / 3;
+  const bool may_be_uneven = params.batch.q_indptr && params.batch.size > 1;
+  const int64_t most_bytes = gpu.l2_bytes * (may_be_uneven ? 2LL : 1LL);
   return tiles <= 2 * gpu.sm_count && tiles * keys * key_bytes(problem.variant) <= most_bytes;
 }
 
