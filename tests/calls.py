@@ -119,7 +119,8 @@ CALLS = {
     "prefill packed": attention(
         150, 300, lambda p: p.using(packed_custom_mask=pack_bits(p.mask()))
     ),
-    "batch decode": batch(Batch, DECODES, head_scales, stacked=True, max_q_len=1),
+    "batch decode": batch(Batch, DECODES, head_scales, q="uniform", stacked=True),
+    "batch shares": batch(Batch, DECODES, head_scales, max_q_len=1),
     "batch fixed grid": batch(Batch, [(2, 300), (2, 0), (2, 77)], batch_arguments, q="uniform"),
     "batch small": batch(Batch, MIXED, batch_arguments),
     "batch mixed": batch(Batch, MIXED, batch_arguments, {"sm_count": 6}),

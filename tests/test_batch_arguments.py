@@ -124,6 +124,7 @@ def test_bad_argument(name, argument, value):
 BAD_VALUES_EVERYWHERE = [
     ("batch decode", "block_tables", (3, 100), 10**6),
     ("batch decode", "kv_lens", 1, -1),
+    ("batch shares", "kv_lens", 1, -1),
     ("batch mixed", "block_tables", (1, 2), -1),
     ("batch mixed", "kv_lens", 1, 10**6),
     ("batch mixed", "q_indptr", 9, 10**4),

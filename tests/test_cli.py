@@ -79,7 +79,8 @@ def test_each_build_option_adds_its_libraries(empty_cache, capsys, options, part
 
 def test_fp8_queries_add_only_their_attention_libraries(capsys):
     names = listed(capsys, "--arch 90 --dtype float8_e4m3fn --kv-dtype float8_e5m2")
-    needed = _native.attention_variants(90, *["float8_e4m3fn"] * 2, 128, 128, False, False)
+    variant = 90, *["float8_e4m3fn"] * 2, 128, 128, False, False
+    needed = _native.attention_variants(*variant) + _native.batch_variants(*variant)
     assert sorted(names) == sorted(f"{name}_sm{arch}" for name, _, _, arch in needed)
     assert {"hopper_attention_e4m3_d128_sm90a", "convert_e4m3_d128_sm90a"} <= set(names)
 

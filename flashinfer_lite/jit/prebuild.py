@@ -41,8 +41,9 @@ class Selection:
 
         native = binding()
         is_fp8 = dtype.startswith("float8")  # Then K and V are too, and only attention takes it.
+        attentions = {"attention", "batch"}.intersection(self.operators)
         for operator, kv_dtype, dims, rope, modifiers in itertools.product(
-            {"attention", "batch"}.intersection(self.operators),
+            attentions,
             [dtype] if is_fp8 else resolve(self.kv_dtypes),
             self.head_dims,
             {False, self.rope},
@@ -50,7 +51,7 @@ class Selection:
         ):
             variants = getattr(native, f"{operator}_variants")
             yield from variants(capability, dtype, kv_dtype, *dims, rope, modifiers)
-        if is_fp8:
+        if is_fp8 and attentions:
             return
         if "mla" in self.operators:
             yield from native.mla_variants(capability, dtype)
