@@ -53,11 +53,12 @@ class RowWriter {
         if constexpr (kFp8Order) {
           if (is_row) store<kType, 4>(row + 8 * c, {left[0], right[0], left[1], right[1]});
         } else {
-          const auto a = from_floats<kType>(left), b = from_floats<kType>(right);
-          const auto traded = from_neighbour(is_odd ? a : b);
+          using Pair = std::conditional_t<is_16_bit(kType), uint32_t, unsigned long long>;
+          const Pair a = bits_as<Pair>(from_floats<kType>(left)),
+                     b = bits_as<Pair>(from_floats<kType>(right));
+          const Pair traded = __shfl_xor_sync(kAllLanes, is_odd ? a : b, 1);
           if (is_row && (has_right || !is_odd)) {
-            store_bits(row + 8 * c, Vector<Vector<Element<kType>, 2>, 2>{is_odd ? traded : a,
-                                                                         is_odd ? b : traded});
+            store_bits(row + 8 * c, Vector<Pair, 2>{is_odd ? traded : a, is_odd ? b : traded});
           }
         }
       }
@@ -89,12 +90,6 @@ class RowWriter {
   static FIL_DEVICE void store_bits(void* to, const T& value) {
     using Bits = std::conditional_t<sizeof(T) == 8, uint2, uint4>;
     __stwb(static_cast<Bits*>(to), bits_as<Bits>(value));
-  }
-
-  template <class T>
-  static FIL_DEVICE T from_neighbour(T value) {
-    using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
-    return bits_as<T>(Bits(__shfl_xor_sync(kAllLanes, bits_as<Bits>(value), 1)));
   }
 
   const AttentionParams& params_;

@@ -110,10 +110,15 @@ class LogitRules {
     }
   }
 
+  // Whether apply() would do nothing.
+  FIL_DEVICE bool leave_alone(int first_key, const Softmax& softmax) const {
+    return !softmax.scales_early() & !is_at_edge(first_key);
+  }
+
   // Readies scores for the softmax.
   FIL_DEVICE void apply(const AttentionParams& params, Scores& scores, int first_key,
                         const Softmax& softmax) const {
-    const bool at_edge = first_key < keys.every.begin || first_key + kKeys > keys.every.end;
+    const bool at_edge = is_at_edge(first_key);
     if (__builtin_expect(!softmax.scales_early() && !at_edge, true)) return;
     if (softmax.scales_early()) scores.scale_rows(softmax.scale);
     const int own_key = first_key + fragment_column();
@@ -123,6 +128,10 @@ class LogitRules {
 
  private:
   static constexpr int kMaskWords = ceil_div(kKeys, kWarpSize);
+
+  FIL_DEVICE bool is_at_edge(int first_key) const {
+    return first_key < keys.every.begin || first_key + kKeys > keys.every.end;
+  }
 
   FIL_DEVICE void modify(const AttentionParams& params, Scores& logits, int own_key) const {
     if (params.soft_cap != 0) {

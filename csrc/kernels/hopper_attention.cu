@@ -131,12 +131,16 @@ class Consumer {
   FIL_DEVICE void compute_weights(bool is_first_tile) {
     keys_.release(blocks_);
     if (--tiles_left_ == 0 && kQueryBuffers == 1) barrier_at(mailbox().queries_were_read).arrive();
-    rules_.apply(params_, scores_, first_key_, softmax_);
+    // One branch for both, since every branch that is taken here shows in the kernel's time.
+    if (__builtin_expect(is_first_tile | !rules_.leave_alone(first_key_, softmax_), false)) {
+      rules_.apply(params_, scores_, first_key_, softmax_);
+      if (is_first_tile) softmax_.raise_max(scores_, [](const auto&) {});
+    }
     first_key_ += kTileKeys;
-    if (__builtin_expect(is_first_tile, false)) softmax_.raise_max(scores_, [](const auto&) {});
     float sums[2] = {};
     wait_for_wgmma<1>(scores_);
     weigh(0, kEarlySteps, sums);
+    keep_early_weights_here(sums);
     // Standing here, this loop also keeps ptxas from moving the next wait above the exponentials.
     // A batch always waits, but only a branch keeps this wait below them.
     if (tiles_left_ > 0 || (kBatched ? unhoisted(1) : !is_last_)) keys_.wait_for_tile();
@@ -149,6 +153,16 @@ class Consumer {
     }
     for (int r : {0, 1}) softmax_.sum[r] += sums[r];
     if (!is_first_tile) values_.release(blocks_);
+  }
+
+  // ptxas would compute them only after the wait for P V, unless something before it uses them.
+  FIL_DEVICE void keep_early_weights_here(const float (&sums)[2]) const {
+    uint32_t signs = __float_as_uint(sums[0]) | __float_as_uint(sums[1]);
+    FIL_UNROLL
+    for (int step = 0; step < kEarlySteps; ++step) {
+      for (uint32_t pair : weights_[step].items) signs |= pair;
+    }
+    if (int(signs) < 0) mailbox().unused = 0;
   }
 
   FIL_DEVICE void weigh(int first_step, int end_step, float (&sums)[2]) {

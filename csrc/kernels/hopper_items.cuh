@@ -67,6 +67,7 @@ struct alignas(16) Mailbox {
   int destinations[kConsumerRows];  // -1 for padding.
   Item item;
   uint64_t full, was_read, queries_were_read;
+  int unused;  // For a store that never happens.
 };
 static_assert(sizeof(Mailbox) == kMailboxBytes);
 

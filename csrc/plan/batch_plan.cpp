@@ -277,9 +277,12 @@ void plan_finish(BatchProblem& problem, const Gpu& gpu, BatchPlan& plan) {
   plan.scratch.reserve_states(batch.states, v_dim);
   plan.merges_at = plan.scratch.reserve(merges * sizeof(MergeTask));
 
-  // A second block for each wide tile. Any more would not all be resident at once.
-  const int vectors = plan.share_schedule.tile_rows * v_dim / kMergeWidth;
-  const int slices = vectors > 2 * kBatchStepThreads ? 2 : 1;
+  // A tile is merged by a block for each split, or by several if it is wide and has few splits.
+  // More than four would not all be resident at once.
+  const int rows =
+      min_of(plan.share_schedule.tile_rows, rows_of(problem.params, {problem.expected_q_len}));
+  const int splits = clamp_to(batch.share.shares / max_of(batch.size, 1), 2, 8);
+  const int slices = clamp_to(rows * v_dim / kMergeWidth / kBatchStepThreads / splits, 1, 4);
   const int idle_row_blocks = min_of(ceil_div(gpu.sm_count, 4), problem.params.q_len);
   plan.finish = {.variant = steps_key(problem.variant),
                  .kernel = kFinishBatch,
