@@ -9,9 +9,9 @@ from unittest import mock
 
 import pytest
 import torch
+from adapters import WRAPPERS, Wrapped, entry_point, problem_for
 from calls import CALLS, Call
 from checking import F16, POISON, assert_same_bits, bits, poisoned
-from test_adapters import WRAPPERS, Wrapped, entry_point, problem_for
 from test_arguments import assert_refused
 
 import flashinfer_lite

@@ -6,6 +6,17 @@ They keep to variants that other tests build. --sweep-cases and --sweep-seed go 
 import pytest
 import torch
 import torch.nn.functional as F
+from adapters import (
+    LN2,
+    WRAPPERS,
+    Wrapped,
+    deepseek,
+    mask_of,
+    on_host,
+    problem_for,
+    trtllm_context,
+    trtllm_decode,
+)
 from batches import KV_FORMS, MASKS, Batch, Mla
 from checking import BF16, E4M3, F16, F32, describe, poisoned
 from problems import (
@@ -24,17 +35,6 @@ from problems import (
     pack_bits,
 )
 from sweeping import sweep
-from test_adapters import (
-    LN2,
-    WRAPPERS,
-    Wrapped,
-    deepseek,
-    mask_of,
-    on_host,
-    problem_for,
-    trtllm_context,
-    trtllm_decode,
-)
 
 import flashinfer_lite
 

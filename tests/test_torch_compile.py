@@ -10,10 +10,10 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 import torch
+from adapters import WRAPPERS, Wrapped, on_host, problem_for
 from batches import Capacity
 from calls import CALLS
 from checking import E4M3, F16, assert_same_bits, bits, randn
-from test_adapters import WRAPPERS, Wrapped, on_host, problem_for
 from test_package import lend_binding, run_python
 from torch._inductor.utils import run_and_get_code
 from torch.utils._python_dispatch import TorchDispatchMode
