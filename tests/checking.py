@@ -1,5 +1,6 @@
 """Poisoned memory, the error bounds, and comparisons that explain a failure in one line."""
 
+import contextlib
 import math
 
 import torch
@@ -24,6 +25,18 @@ def poisoned(shape, dtype, device, strides=None, offset=0):
     storage = torch.empty(offset + span + 2 * GUARD_ELEMENTS, dtype=dtype, device=device)
     bits(storage).fill_(POISON)
     return storage.as_strided(shape, strides, GUARD_ELEMENTS + offset)
+
+
+@contextlib.contextmanager
+def poisoned_scratch(mebibytes):
+    """Within this, what a call allocates on the GPU holds poison, up to about that size."""
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    # The allocator keeps blocks by stream and size, so these are all that it has to give.
+    with torch.cuda.stream(torch.cuda.Stream()):
+        blocks = [torch.full([n << 17], POISON, device="cuda") for n in (1, 1, 1, 1, mebibytes)]
+        del blocks
+        yield
 
 
 def placed(x, strides=None, offset=0):

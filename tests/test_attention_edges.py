@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from checking import BF16, E4M3, E5M2, F16, POISON, assert_same_bits
+from checking import BF16, E4M3, E5M2, F16, assert_same_bits, poisoned_scratch
 from problems import (
     ALIBI,
     DECODE,
@@ -296,10 +296,5 @@ def test_nan_in_scratch_has_no_effect(target, queries):
     problem = Attention(target, queries, 5000).limited_to(130)  # Most splits are empty.
     with planned(kernel=target, splits=20, merge="kernel"):
         expected = problem.run()
-        torch.cuda.synchronize()
-        torch.cuda.empty_cache()
-        # The allocator keeps blocks by stream and size, so these are all that it has to give.
-        with torch.cuda.stream(torch.cuda.Stream()):
-            blocks = [torch.full([n << 17], POISON, device="cuda") for n in (1, 1, 1, 1, 32)]
-            del blocks
+        with poisoned_scratch(mebibytes=32):
             assert_same_bits(problem, problem.run(), expected)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from batches import DECODES, MIXED, Batch, Capacity, Mla
-from checking import E4M3, F16, POISON, assert_no_faults, assert_same_bits, placed
+from checking import E4M3, F16, assert_no_faults, assert_same_bits, placed, poisoned_scratch
 from problems import ALIBI, ROPE, Variant, planned
 from test_every_call import capture
 
@@ -182,11 +182,7 @@ def test_nan_in_scratch_has_no_effect(target, kind):
     problem = kind(target, [*MIXED, (1, 5000), (40, 5000)])
     with planned(kernel=target):
         expected = problem.run()
-        torch.cuda.synchronize()
-        torch.cuda.empty_cache()
-        with torch.cuda.stream(torch.cuda.Stream()):
-            blocks = [torch.full([n << 17], POISON, device="cuda") for n in (1, 1, 1, 1, 256)]
-            del blocks
+        with poisoned_scratch(mebibytes=256):
             assert_same_bits(problem, problem.run(), expected)
 
 
