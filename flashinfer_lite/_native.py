@@ -11,6 +11,7 @@ RMS, GEMMA, FUSED_ADD, QUANT, LAYER = 0, 1, 2, 4, 8
 _FUNCTIONS = (
     "attention",
     "batch_attention",
+    "run_wrapper",
     "mla_attention",
     "norm",
     "merge_state",

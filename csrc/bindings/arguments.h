@@ -47,6 +47,16 @@ inline TensorView view_of(const at::TensorBase& tensor, const char* name) {
   return view;
 }
 
+// Of a call into Python's C API that returns a new reference.
+inline pybind11::object result_of(PyObject* object) {
+  if (!object) throw pybind11::error_already_set();
+  return pybind11::reinterpret_steal<pybind11::object>(object);
+}
+
+inline bool is_tensor(PyObject* object) {
+  return PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(THPVariableClass));
+}
+
 // So that autograd notices if it had saved a tensor that a kernel has overwritten.
 inline void mark_written(std::initializer_list<pybind11::handle> tensors_or_none) {
   for (pybind11::handle object : tensors_or_none) {
@@ -64,7 +74,7 @@ class Argument {
   bool is_none() const { return object_ == Py_None; }
 
   TensorView tensor() const {
-    if (!is_tensor()) fail_expecting("a torch.Tensor");
+    if (!is_tensor(object_)) fail_expecting("a torch.Tensor");
     return view_of(THPVariable_Unpack(object_), name_);
   }
 
@@ -85,7 +95,7 @@ class Argument {
   // A tensor is refused here and below: reading its value would wait for the GPU.
   double number(const char* expected = "a float") const {
     if (PyFloat_Check(object_)) return PyFloat_AS_DOUBLE(object_);
-    if (is_tensor()) fail_expecting(expected);
+    if (is_tensor(object_)) fail_expecting(expected);
     const double value = PyFloat_AsDouble(object_);
     if (PyErr_Occurred()) fail_expecting(expected);
     return value;
@@ -94,7 +104,7 @@ class Argument {
   double number_or(double fallback) const { return is_none() ? fallback : number(); }
 
   int64_t integer() const {
-    if (!PyLong_Check(object_) && is_tensor()) fail_expecting("an int");
+    if (!PyLong_Check(object_) && is_tensor(object_)) fail_expecting("an int");
     const int64_t value = PyNumber_AsSsize_t(object_, nullptr);  // Saturates.
     if (value == -1 && PyErr_Occurred()) fail_expecting("an int");
     return value;
@@ -123,7 +133,7 @@ class Argument {
   }
 
   ScaleArgument required_scale() const {
-    if (!PyFloat_Check(object_) && is_tensor()) return {name_, 1, tensor()};
+    if (!PyFloat_Check(object_) && is_tensor(object_)) return {name_, 1, tensor()};
     return {name_, number("a float or a float32 tensor")};
   }
 
@@ -140,16 +150,12 @@ class Argument {
     PyErr_Clear();
     constexpr size_t kLongestQuote = 60;
     const std::string value =
-        is_tensor() ? "a tensor" : pybind11::repr(object_).cast<std::string>();
+        is_tensor(object_) ? "a tensor" : pybind11::repr(object_).cast<std::string>();
     fail<TypeError>(name_, " is ", value.size() <= kLongestQuote ? value : "too long to show", " (",
                     Py_TYPE(object_)->tp_name, "); expected ", expected);
   }
 
  private:
-  bool is_tensor() const {
-    return PyObject_TypeCheck(object_, reinterpret_cast<PyTypeObject*>(THPVariableClass));
-  }
-
   PyObject* object_;
   const char* name_;
 };

@@ -3,6 +3,7 @@
 #include <torch/csrc/Exceptions.h>
 
 #include "bindings/operators.h"
+#include "bindings/planned.h"
 
 namespace flashinfer_lite {
 namespace {
@@ -13,20 +14,40 @@ struct Operator {
   Py_ssize_t arity;
 };
 
+py::object run_wrapper(Arguments objects);
+
 constexpr Operator kAttention{"attention", attention, 27};
 constexpr Operator kBatchAttention{"batch_attention", batch_attention, 34};
+constexpr Operator kRunWrapper{"run_wrapper", run_wrapper, 14};
 constexpr Operator kMlaAttention{"mla_attention", mla_attention, 18};
 constexpr Operator kNorm{"norm", norm, 9};
 constexpr Operator kMergeState{"merge_state", merge_state, 4};
 constexpr Operator kMergeStateInPlace{"merge_state_in_place", merge_state_in_place, 5};
 constexpr Operator kMergeStates{"merge_states", merge_states, 2};
 
+py::object run_anywhere(const Operator& op, Arguments objects) {
+  if (py::object result = op.function(objects)) return result;
+  const py::object reference = py::module_::import("flashinfer_lite._cpu").attr(op.name);
+  return result_of(PyObject_Vectorcall(reference.ptr(), objects, op.arity, nullptr));
+}
+
+py::object run_wrapper(Arguments objects) {
+  static_assert(sizeof(PlannedRun) == kRunWrapper.arity * sizeof(PyObject*));
+  static PyObject* const kPlan = PyUnicode_InternFromString("_planned");
+  static PyObject* const kRun = PyUnicode_InternFromString("_run");
+  PlannedRun run;
+  std::memcpy(&run, objects, sizeof(run));
+  const py::object plan = result_of(PyObject_GetAttr(run.wrapper, kPlan));
+  const auto arguments = batch_arguments(run, plan.ptr());
+  return arguments
+             ? run_anywhere(kBatchAttention, arguments->data())
+             : result_of(PyObject_VectorcallMethod(kRun, objects, kRunWrapper.arity, nullptr));
+}
+
 PyObject* call(const Operator& op, Arguments objects, Py_ssize_t count) {
   try {
     if (count != op.arity) fail<TypeError>(op.name, " takes ", op.arity, " arguments, not ", count);
-    if (py::object result = op.function(objects)) return result.release().ptr();
-    const py::object reference = py::module_::import("flashinfer_lite._cpu").attr(op.name);
-    return PyObject_Vectorcall(reference.ptr(), objects, count, nullptr);
+    return run_anywhere(op, objects).release().ptr();
   } catch (const ValueError& error) {
     PyErr_SetString(PyExc_ValueError, error.what());
   } catch (const TypeError& error) {
@@ -90,8 +111,9 @@ void override_plan(py::handle kernel, int splits, py::handle merge, int sm_count
 
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   static PyMethodDef operators[] = {
-      method<kAttention>(),  method<kBatchAttention>(),    method<kMlaAttention>(), method<kNorm>(),
-      method<kMergeState>(), method<kMergeStateInPlace>(), method<kMergeStates>(),  {}};
+      method<kAttention>(),         method<kBatchAttention>(), method<kRunWrapper>(),
+      method<kMlaAttention>(),      method<kNorm>(),           method<kMergeState>(),
+      method<kMergeStateInPlace>(), method<kMergeStates>(),    {}};
   if (PyModule_AddFunctions(module.ptr(), operators) != 0) throw py::error_already_set();
 
   using namespace py::literals;

@@ -55,9 +55,7 @@ class GpuCall {
         {shape.data(), shape.size()}, c10::cuda::CUDACachingAllocator::get(),
         c10::DispatchKeySet(c10::DispatchKey::CUDA), kTorchTypes[int(type)], std::nullopt);
     view = view_of(tensor, "result");
-    PyObject* object = THPVariable_Wrap(tensor);
-    if (!object) throw py::error_already_set();
-    return py::reinterpret_steal<py::object>(object);
+    return result_of(THPVariable_Wrap(tensor));
   }
 
   Queue queue;

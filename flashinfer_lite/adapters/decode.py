@@ -273,8 +273,9 @@ class BatchDecodeWithPagedKVCacheWrapper(AttentionWrapper):
             raise ValueError(
                 f"q_len_per_req is {q_len_per_req}; expected {self._q_len_per_req}, as planned"
             )
-        return self._run(
-            q, paged_kv_cache, None, q_scale, k_scale, v_scale, None, window_left, sinks,
+        tracing = is_dynamo_compiling() or is_exporting()
+        return (AttentionWrapper._run if tracing else _native.run_wrapper)(
+            self, q, paged_kv_cache, None, q_scale, k_scale, v_scale, None, window_left, sinks,
             return_lse, out, lse, enable_pdl,
         )  # fmt: skip
 

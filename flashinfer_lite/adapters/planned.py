@@ -38,10 +38,9 @@ class AttentionWrapper(Wrapper):
         if kv_layout not in ("NHD", "HND"):
             raise ValueError(f"kv_layout is {shown(kv_layout)}; expected 'NHD' or 'HND'")
         self._kv_layout = kv_layout
-        # Plain tuples, which `_run` unpacks faster than it could read attributes.
-        self._arguments: tuple = ()
-        self._shapes: tuple = ()
-        self._rows: int | None = None  # Of q, where no q_indptr says which are whose.
+        # The arguments, the shapes, and the rows of q where no q_indptr says which are whose.
+        # csrc/bindings/planned.h reads it too.
+        self._planned: tuple[tuple, tuple, int | None] | None = None
         self._q_len_per_req = 1
         self._require_buffers("kv_indptr")
         if use_cuda_graph:  # FlashInfer's callers bring no buffer for `seq_lens`.
@@ -78,14 +77,16 @@ class AttentionWrapper(Wrapper):
         if masks[0] is not None or masks[1] is not None:
             metadata = self._with_mask(metadata, page_size, *masks, non_blocking)
         if block_tables is not None:
-            metadata["kv_lens"] = key_counts(self._upload(metadata, non_blocking), page_size)
             metadata["block_tables"] = as_indices("block_tables", block_tables)
+            if "kv_lens" not in metadata:
+                lengths = {name: metadata[name] for name in ("kv_indptr", "last_page_len")}
+                metadata["kv_lens"] = key_counts(self._upload(lengths, non_blocking), page_size)
             del metadata["kv_indptr"], metadata["page_indices"]
         if "kv_lens" in metadata:
             metadata.pop("last_page_len", None)
 
         held = self._hold(metadata, non_blocking).get
-        self._arguments = (
+        arguments = (
             held("q_indptr"), max_q_len, held("block_tables"), held("kv_indptr"),
             held("page_indices"), held("last_page_len"), held("kv_lens"), held("custom_mask"),
             held("packed_custom_mask"), held("mask_indptr"), self._kv_layout,
@@ -93,8 +94,8 @@ class AttentionWrapper(Wrapper):
         )  # fmt: skip
         (query_heads, kv_heads), (dim, value_dim) = heads, head_dims
         axes = (page_size, kv_heads) if self._kv_layout == "NHD" else (kv_heads, page_size)
-        self._shapes = (query_heads, dim, value_dim or dim, *axes, q_type, kv_type)
-        self._rows = rows
+        shapes = (query_heads, dim, value_dim or dim, *axes, q_type, kv_type)
+        self._planned = arguments, shapes, rows
 
     def _with_mask(
         self,
@@ -137,42 +138,25 @@ class AttentionWrapper(Wrapper):
         lse: Tensor | None,
         enable_pdl: bool | None,
     ) -> Result:
-        """A paged cache comes as `k`, in any of its forms."""
-        if not self._arguments:
+        """A paged cache comes as `k`, in any of its forms.
+
+        `_native.run_wrapper` takes the same arguments, and comes here with all but the usual ones.
+        """
+        if self._planned is None:
             raise RuntimeError("run() was called with no plan; expected a call of plan() first")
+        arguments, shapes, rows = self._planned
         (
             q_indptr, max_q_len, block_tables, kv_indptr, page_indices, last_page_len, kv_lens,
             custom_mask, packed_custom_mask, mask_indptr, kv_layout, pos_encoding_mode, causal,
             planned_window, logits_soft_cap, sm_scale, rope_scale, rope_theta, o_dtype,
-        ) = self._arguments  # fmt: skip
+        ) = arguments  # fmt: skip
         binding: Any = _native
-        rows = self._rows
         if is_dynamo_compiling() or is_exporting():
             # An int that changes from plan to plan would have the graph compiled again for each.
             binding, max_q_len, rows = _ops, None, None
             if q_indptr is None:
                 rows = (last_page_len if kv_lens is None else kv_lens).numel() * self._q_len_per_req
-
-        heads, dim, value_dim, outer, inner, q_type, kv_type = self._shapes
-        if v is None and type(k) is tuple and len(k) == 2:
-            k, v = k
-        # The usual case in few steps. Whatever passes this and is wrong, the binding refuses.
-        try:
-            q_shape, shape = q.shape, (k if v is None else v).shape
-            usual = (
-                q.dtype is q_type
-                and k.dtype is kv_type
-                and q_shape == (q_shape[0] if rows is None else rows, heads, dim)
-                and shape[-1] == value_dim
-                and (outer is None or shape[-3] == outer)
-                and (inner is None or shape[-2] == inner)
-                and len(shape) == (3 if outer is None or inner is None else 5 if v is None else 4)
-            )
-        except (AttributeError, IndexError):
-            usual = False
-        if not usual:
-            k, v = self._as_planned(q, k, v, rows)
-
+        k, v = self._as_planned(q, k, v, shapes, rows)
         return binding.batch_attention(
             q, k, v, q_indptr, max_q_len,
             block_tables, kv_indptr, page_indices, last_page_len, kv_lens, None, None, kv_layout,
@@ -183,10 +167,10 @@ class AttentionWrapper(Wrapper):
         )  # fmt: skip
 
     def _as_planned(
-        self, q: Tensor, k: PagedCache, v: Tensor | None, rows: int | None
+        self, q: Tensor, k: PagedCache, v: Tensor | None, shapes: tuple, rows: int | None
     ) -> tuple[Tensor, Any]:
         """Raises for what differs from the plan. Pages of one key may lack their axis of keys."""
-        heads, dim, value_dim, outer, inner, q_type, kv_type = self._shapes
+        heads, dim, value_dim, outer, inner, q_type, kv_type = shapes
         check_planned("q", q, (rows, heads, dim), q_type)
         leading: tuple[int | None, ...] = () if outer is None or inner is None else (None,)
         if not isinstance(k, Tensor) and leading and v is None:
@@ -205,26 +189,30 @@ class AttentionWrapper(Wrapper):
         stacked = len(leading) == 2
         return checked("k", k, dim), None if stacked else checked("v", v, value_dim)
 
-    def _run_with_lse_as(self, lse_base: str, lse_layout: str) -> Callable[..., Result]:
-        """A `_run` whose log-sum-exp PyTorch then converts."""
-        if lse_base not in ("log2", "ln"):
-            raise ValueError(f"lse_base is {shown(lse_base)}; expected 'log2' or 'ln'")
-        if lse_layout not in ("NH", "HN"):
-            raise ValueError(f"lse_layout is {shown(lse_layout)}; expected 'NH' or 'HN'")
 
-        def run(q: Tensor, *arguments: Any) -> Result:
-            *inputs, return_lse, out, lse, enable_pdl = arguments
-            if lse is None and not return_lse:
-                return self._run(q, *arguments)
-            if lse is not None:
-                check_tensor("q", q)
-                axes = tuple(q.shape[:2])
-                check_lse(lse, axes if lse_layout == "NH" else axes[::-1], q.device)
-            inputs += [True, out, None, enable_pdl]
-            out, result = self._run(q, *inputs)
-            result = result if lse_layout == "NH" else result.T
-            result = result if lse_base == "log2" else result * LN2
-            lse = result.contiguous() if lse is None else lse.copy_(result)
-            return (out, lse) if return_lse else out
+def run_with_lse_as(lse_base: str, lse_layout: str) -> Callable[..., Result]:
+    """`AttentionWrapper._run`, or its like whose log-sum-exp PyTorch then converts."""
+    if lse_base == "log2" and lse_layout == "NH":
+        tracing = is_dynamo_compiling() or is_exporting()
+        return AttentionWrapper._run if tracing else _native.run_wrapper
+    if lse_base not in ("log2", "ln"):
+        raise ValueError(f"lse_base is {shown(lse_base)}; expected 'log2' or 'ln'")
+    if lse_layout not in ("NH", "HN"):
+        raise ValueError(f"lse_layout is {shown(lse_layout)}; expected 'NH' or 'HN'")
 
-        return run
+    def run(wrapper: AttentionWrapper, q: Tensor, *arguments: Any) -> Result:
+        *inputs, return_lse, out, lse, enable_pdl = arguments
+        if lse is None and not return_lse:
+            return wrapper._run(q, *arguments)
+        if lse is not None:
+            check_tensor("q", q)
+            axes = tuple(q.shape[:2])
+            check_lse(lse, axes if lse_layout == "NH" else axes[::-1], q.device)
+        inputs += [True, out, None, enable_pdl]
+        out, result = wrapper._run(q, *inputs)
+        result = result if lse_layout == "NH" else result.T
+        result = result if lse_base == "log2" else result * LN2
+        lse = result.contiguous() if lse is None else lse.copy_(result)
+        return (out, lse) if return_lse else out
+
+    return run

@@ -20,7 +20,7 @@ from .arguments import (
     split_cache,
 )
 from .metadata import as_metadata
-from .planned import AttentionWrapper
+from .planned import AttentionWrapper, run_with_lse_as
 
 
 def trtllm_batch_context_with_kv_cache(
@@ -327,9 +327,8 @@ class BatchPrefillWithPagedKVCacheWrapper(AttentionWrapper):
                 skip_softmax_threshold_scale_factor=skip_softmax_threshold_scale_factor,
                 uses_spcompress=uses_spcompress,
             )
-        usual = lse_base == "log2" and lse_layout == "NH"
-        return (self._run if usual else self._run_with_lse_as(lse_base, lse_layout))(
-            q, paged_kv_cache, None, q_scale, k_scale, v_scale, None, window_left, sinks,
+        return run_with_lse_as(lse_base, lse_layout)(
+            self, q, paged_kv_cache, None, q_scale, k_scale, v_scale, None, window_left, sinks,
             return_lse, out, lse, enable_pdl,
         )  # fmt: skip
 
@@ -471,8 +470,7 @@ class BatchPrefillWithRaggedKVCacheWrapper(AttentionWrapper):
                     f"o_scale is {shown(o_scale)}; expected a scale to divide the output by"
                 )
             o_scale = 1 / o_scale
-        usual = lse_base == "log2" and lse_layout == "NH"
-        return (self._run if usual else self._run_with_lse_as(lse_base, lse_layout))(
-            q, k, v, q_scale, k_scale, v_scale, o_scale, None, None,
+        return run_with_lse_as(lse_base, lse_layout)(
+            self, q, k, v, q_scale, k_scale, v_scale, o_scale, None, None,
             return_lse, out, lse, enable_pdl,
         )  # fmt: skip
