@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from checking import BF16, E4M3, E5M2, F16, assert_same_bits, poisoned_scratch
+from checking import BF16, E4M3, E5M2, F16, POISON, assert_same_bits, bits, poisoned_scratch
 from problems import (
     ALIBI,
     DECODE,
@@ -99,6 +99,17 @@ def test_no_keys(target, queries):
 def test_no_queries(target):
     out, lse = Attention(target, 0, 100, causal=True).run()
     assert out.shape == (0, 8, 128) and lse.shape == (0, 8)
+
+
+@row_classes
+@pytest.mark.parametrize("variant", [DEFAULT, Variant(F16, E4M3)], ids=str)
+def test_nan_in_a_value_stays_in_its_column(target, queries, variant):
+    problem = Attention(target, queries, 400, variant=variant)
+    columns = torch.arange(128, device=problem.v.device)
+    is_hit = (columns == 5) | (columns == 74)
+    bits(problem.v)[33, :, is_hit] = POISON
+    out, _ = problem.run()
+    assert (out.isnan() == is_hit).all()
 
 
 @row_classes

@@ -114,7 +114,8 @@ class Block {
       Products::Scores scores = products_.scores(stream_.keys(), first_key - origin, rope_);
       rules_.apply(params_, scores, first_key, softmax_);
       if ((kTeams > 1 && index == 0) || softmax_.would_overflow(scores)) {
-        softmax_.raise_max(scores, [&](const auto& factors) { output.scale_rows(factors); });
+        softmax_.raise_max(scores,
+                           [&](const auto& factors) { Products::scale_rows(output, factors); });
       }
       Products::TileWeights weights;
       FIL_UNROLL
@@ -185,17 +186,19 @@ class Block {
   FIL_DEVICE void leave_state(const RowTile& tile, Products::Output& output) const {
     if (value_scale_ != 1)
       output.for_each([&](float& value, int, int, int) { value *= value_scale_; });
+    const auto place = [&](int row, int column) {
+      return shared_ + team() * kTeamBytes + row * kStatePitch + 4 * column;
+    };
     FIL_UNROLL
     for (int r = 0; r < kRowGroups; ++r) {
-      if (row_in_tile(r) >= tile.rows) break;
-      const uint32_t state = shared_ + team() * kTeamBytes + row_in_tile(r) * kStatePitch;
-      if (fragment_column() == 0) {
-        shared_at<float2>(state + 4 * kValueColumns) = {softmax_.max[r], softmax_.sum[r]};
+      if (row_in_tile(r) < tile.rows && fragment_column() == 0) {
+        shared_at<float2>(place(row_in_tile(r), kValueColumns)) = {softmax_.max[r],
+                                                                   softmax_.sum[r]};
       }
-      Products::for_each_run(output, r, [&](int column, auto values) {
-        shared_at<decltype(values)>(state + 4 * column) = values;
-      });
     }
+    Products::for_each_run(output, tile.rows, [&](int row, int column, auto values) {
+      shared_at<decltype(values)>(place(row, column)) = values;
+    });
   }
 
   // And then the cluster's blocks, if there is one.

@@ -7,8 +7,9 @@
 
 namespace flashinfer_lite {
 
-// An MMA has 16 rows. A warp with only 8 puts the spare ones to work on other columns: on the
-// second half of the head dim in Q K^T, and on every second column group in P V.
+// An MMA has 16 rows. In Q K^T, a warp with only 8 puts the spare ones to work on the second half
+// of the head dim. It computes P V transposed, so a lane then holds two rows of one column in each
+// group.
 //
 // fp8 tiles are read as if they were 16-bit and widened in registers, which leaves a lane with four
 // adjacent columns of each 16. Q is read in that order too, and the output comes out in it.
@@ -42,7 +43,10 @@ struct WarpProducts {
                                                   : QueryTile::offset(lane % 8, lane / 16 * 16)));
     key_offset_ = pinned(kFp8 ? KeyTile::offset(lane % 16, 0)
                               : KeyTile::offset(lane % 8 + lane / 16 * 8, lane / 8 % 2 * 16));
-    value_offset_ = pinned(ValueTile::offset(lane % 16, kFp8 ? 0 : lane / 16 * 16));
+    value_offset_ =
+        pinned(kFp8          ? ValueTile::offset(lane % 16, 0)
+               : kTransposes ? ValueTile::offset(lane % 8 + lane / 16 * 8, lane / 8 % 2 * 16)
+                             : ValueTile::offset(lane % 16, lane / 16 * 16));
   }
 
   // Once the queries are in shared memory. Where registers allow, they move there.
@@ -78,14 +82,9 @@ struct WarpProducts {
       for (int c = 0; c < kValueGroups; c += 2) {
         Operand v[2];
         load_values(values, g, c / 2, v);
-        if constexpr (kRowGroups == 1) {
-          // {a, 0, b, 0} and {0, a, 0, b}. Weights have no sign bit; spelt like this, no register
-          // stands in both operands, where ptxas would copy it again for every MMA.
-          constexpr uint32_t kSign = 1u << 31;
-          const uint32_t a = p[0], b = p[1];
-          mma<kMma>(output.at[0][c], output.at[0][c + 1], {a, a >> 31, b, b >> 31}, v[0]);
-          mma<kMma>(output.at[0][c], output.at[0][c + 1],
-                    {a & kSign, a & ~kSign, b & kSign, b & ~kSign}, v[1]);
+        if constexpr (kTransposes) {
+          mma<kMma>(output.at[0][c], output.at[0][c + 1], {v[0][0], v[1][0], v[0][1], v[1][1]},
+                    {p[0], p[1]});
         } else {
           FIL_UNROLL
           for (int n = 0; n < kRowGroups; ++n) {
@@ -98,22 +97,45 @@ struct WarpProducts {
     }
   }
 
-  // visit(first column, adjacent values) over what this lane holds of row group r.
+  // By the factors of the rows whose scores this lane holds. The whole warp calls it.
+  static FIL_DEVICE void scale_rows(Output& output, const float (&factors)[kRowGroups]) {
+    if constexpr (kTransposes) {
+      const float own[] = {__shfl_sync(kAllLanes, factors[0], 4 * fragment_column()),
+                           __shfl_sync(kAllLanes, factors[0], 4 * fragment_column() + 4)};
+      output.for_each([&](float& value, int, int, int i) { value *= own[i]; });
+    } else {
+      output.scale_rows(factors);
+    }
+  }
+
+  // visit(row, first column, adjacent values) over what this lane holds of the first `rows` rows.
   template <class Visit>
-  static FIL_DEVICE void for_each_run(const Output& output, int r, Visit visit) {
+  static FIL_DEVICE void for_each_run(const Output& output, int rows, Visit visit) {
     FIL_UNROLL
-    for (int c = 0; c < kValueGroups; c += 2) {
-      const auto &a = output.at[r][c], &b = output.at[r][c + 1];
-      if constexpr (kFp8) {
-        visit(8 * c + 2 * fragment_column(), Vector<float, 4>{a[0], b[0], a[1], b[1]});
-      } else {
-        visit(8 * c + fragment_column(), Vector<float, 2>{a[0], a[1]});
-        visit(8 * c + 8 + fragment_column(), Vector<float, 2>{b[0], b[1]});
+    for (int i = 0; i < 2; ++i) {
+      const int row = kTransposes ? fragment_column() + i : i * kGroupSize + fragment_row();
+      if (row >= rows) break;
+      FIL_UNROLL
+      for (int c = 0; c < kValueGroups; c += 2) {
+        const auto &a = output.at[i % kRowGroups][c], &b = output.at[i % kRowGroups][c + 1];
+        if constexpr (kTransposes && kFp8) {
+          visit(row, 8 * c + 2 * fragment_row(), Vector<float, 2>{a[i], b[i]});
+        } else if constexpr (kTransposes) {
+          visit(row, 8 * c + fragment_row(), a[i]);
+          visit(row, 8 * c + 8 + fragment_row(), b[i]);
+        } else if constexpr (kFp8) {
+          visit(row, 8 * c + 2 * fragment_column(), Vector<float, 4>{a[0], b[0], a[1], b[1]});
+        } else {
+          visit(row, 8 * c + fragment_column(), Vector<float, 2>{a[0], a[1]});
+          visit(row, 8 * c + 8 + fragment_column(), Vector<float, 2>{b[0], b[1]});
+        }
       }
     }
   }
 
  private:
+  static constexpr bool kTransposes = kRowGroups == 1;
+  static_assert(!kTransposes || kTiling.teams > 1, "only for_each_run knows that layout");
   static constexpr bool kHoldsQueries =
       kRowGroups == 1 && kHalfSteps <= 8 && (!kVariant.batched || kTiling.blocks_per_sm() == 1);
 
@@ -225,8 +247,8 @@ struct WarpProducts {
       operands[0] = {early[0], late[0]};
       operands[1] = {early[1], late[1]};
     } else {
-      operands[0] = {m[0], m[1]};
-      operands[1] = {m[2], m[3]};
+      operands[0] = {m[0], m[kTransposes ? 2 : 1]};
+      operands[1] = {m[kTransposes ? 1 : 2], m[3]};
     }
   }
 
