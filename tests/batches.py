@@ -52,11 +52,12 @@ class Batch(Attention):
     """
 
     function = staticmethod(flashinfer_lite.batch_attention)
-    # The last two give pairs of blocks to long queries, and a fixed grid to short uniform ones.
     default_plans = [
-        *({"sm_count": count} for count in (0, 2, 7, 300)),
-        {"splits": 3, "merge": "kernel"},
-        {"splits": 4, "merge": "cluster"},
+        *({"sm_count": count} for count in (0, 2)),
+        *({"sm_count": count, "schedule": "shares"} for count in (0, 7, 300)),
+        {"schedule": "grid"},
+        {"schedule": "grid", "splits": 3, "merge": "kernel"},
+        {"splits": 4, "merge": "cluster", "pairs": True},
     ]
 
     def __init__(
@@ -188,7 +189,7 @@ class Batch(Attention):
         return [self._whose((wrong_out.any(-1) | wrong_lse).flatten(0, -2).cpu()), *faults]
 
     def _plans(self, plans):
-        """On few SMs no batch counts as small, so the planner mixes its two schedules."""
+        """On few SMs no batch counts as small, so the planner chooses as for a large one."""
         return super()._plans(plans) + [{"sm_count": 6}] * (self.target == "hopper")
 
     def _whose(self, wrong):

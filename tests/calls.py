@@ -101,6 +101,8 @@ def merge(name, *parameters):
     return make
 
 
+SHARES = {"schedule": "shares"}
+
 # Each takes a device and gives a `Call`.
 CALLS = {
     "decode": attention(DECODE, 20),
@@ -120,10 +122,12 @@ CALLS = {
         150, 300, lambda p: p.using(packed_custom_mask=pack_bits(p.mask()))
     ),
     "batch decode": batch(Batch, DECODES, head_scales, q="uniform", stacked=True),
-    "batch shares": batch(Batch, DECODES, head_scales, max_q_len=1),
+    "batch shares": batch(Batch, DECODES, head_scales, SHARES, max_q_len=1),
     "batch fixed grid": batch(Batch, [(2, 300), (2, 0), (2, 77)], batch_arguments, q="uniform"),
     "batch small": batch(Batch, MIXED, batch_arguments),
-    "batch mixed": batch(Batch, MIXED, batch_arguments, {"sm_count": 6}),
+    "batch mixed": batch(Batch, MIXED, batch_arguments, SHARES | {"sm_count": 6}),
+    "batch ragged grid": batch(Batch, MIXED, batch_arguments, {"schedule": "grid"}, margin=2),
+    "batch one launch": batch(Batch, MIXED, batch_arguments, {"sm_count": 6}, margin=2),
     "batch rope": batch(Batch, MIXED, lambda p: p.using(**ROPE), {"kernel": "hopper"}),
     "batch warp": batch(Batch, MIXED, batch_arguments, {"kernel": "warp"}, kv="list", page_size=1),
     "batch ragged": batch(Batch, MIXED, lambda p: p.masked("packed"), kv="ragged lens"),

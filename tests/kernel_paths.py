@@ -19,6 +19,7 @@ SHORT = [(1, 700), (1, 0), (1, 19)]
 LONG = [(20, 2100), (0, 5), (40, 45), (1, 200)]
 # With few SMs, each block goes through several items.
 WARP, HOPPER = ({"kernel": kernel, "sm_count": 4} for kernel in ("warp", "hopper"))
+SHARES = {"schedule": "shares", "sm_count": 7}
 
 
 def using(**options):
@@ -55,22 +56,26 @@ PATHS = {
     "warp many rows masked": attention(40, 200, masked, splits=2, **WARP),
     "hopper one consumer": attention(10, 300, splits=2, **HOPPER),
     "hopper single": attention(90, 400, device_arguments, kernel="hopper", sm_count=3),
-    "hopper paired": attention(130, 400, using(causal=True), merge="cluster", **HOPPER),
+    "hopper paired": attention(130, 400, using(causal=True), pairs=True, **HOPPER),
     "hopper masked": attention(40, 200, masked, **HOPPER),
     "convert rope": attention(40, 100, using(**ROPE), **HOPPER),
     "convert fp8": attention(40, 200, using(o_dtype=BF16), FP8, **HOPPER),
     "batch fixed grid": batch(Batch, SHORT, batch_arguments, q="uniform"),
-    "batch shares": batch(Batch, SHORT, batch_arguments, {"sm_count": 7}, max_q_len=1),
-    "batch shares fp8": batch(Batch, SHORT, max_q_len=1, variant=FP8_KV, kv="list", page_size=3),
-    "batch list and shares": batch(Batch, LONG, batch_arguments, {"sm_count": 7}, margin=1),
+    "batch ragged grid": batch(Batch, SHORT, batch_arguments, max_q_len=1, margin=1),
+    "batch ragged grid many rows": batch(Batch, LONG, plan={"schedule": "grid"}, margin=1),
+    "batch shares": batch(Batch, SHORT, batch_arguments, SHARES, max_q_len=1),
+    "batch shares fp8": batch(
+        Batch, SHORT, plan=SHARES, max_q_len=1, variant=FP8_KV, kv="list", page_size=3
+    ),
+    "batch list and shares": batch(Batch, LONG, batch_arguments, SHARES, margin=1),
     "batch list warp": batch(Batch, LONG, batch_arguments, WARP),
     "batch list warp small pages": batch(Batch, LONG, plan=WARP, kv="list", page_size=3),
     "batch list hopper tma": batch(Batch, LONG, batch_arguments, HOPPER),
+    "batch list hopper one launch": batch(Batch, LONG[1:], plan=HOPPER | {"sm_count": 2}, margin=1),
+    "batch list hopper many requests": batch(Batch, [(1, 3)] * 129, plan=HOPPER),
     "batch list hopper cp.async": batch(Batch, LONG, plan=HOPPER, kv="list", page_size=3),
     "batch list hopper ragged": batch(Batch, LONG, lambda p: p.masked("tree"), HOPPER, kv="ragged"),
-    "batch list hopper paired": batch(
-        Batch, LONG, plan=HOPPER | {"merge": "cluster", "sm_count": 2}
-    ),
+    "batch list hopper paired": batch(Batch, LONG, plan=HOPPER | {"pairs": True, "sm_count": 2}),
     "batch convert": batch(Batch, LONG, plan=HOPPER, variant=FP8_KV),
     "mla warp": batch(Mla, SHORT, batch_arguments, WARP),
     "mla hopper tma": batch(Mla, SHORT, batch_arguments, HOPPER),

@@ -43,13 +43,14 @@ ROW_CLASSES = [DECODE, 3, 150]
 DEFAULT_PLANS = [
     {},
     {"splits": 1},
-    {"splits": 4, "merge": "cluster"},
+    {"splits": 4, "merge": "cluster", "pairs": True},
     {"splits": 3, "merge": "kernel"},
 ]
 
 
 def split_plans(*counts):
-    return [{"splits": n, "merge": merge} for n in counts for merge in ("cluster", "kernel")]
+    merges = {"merge": "cluster", "pairs": True}, {"merge": "kernel"}
+    return [{"splits": n} | merge for n in counts for merge in merges]
 
 
 @contextlib.contextmanager

@@ -128,6 +128,8 @@ BAD_VALUES_EVERYWHERE = [
     ("batch mixed", "block_tables", (1, 2), -1),
     ("batch mixed", "kv_lens", 1, 10**6),
     ("batch mixed", "q_indptr", 9, 10**4),
+    ("batch ragged grid", "kv_lens", 1, 10**6),
+    ("batch one launch", "q_indptr", 9, 10**4),
     ("batch warp", "kv_indptr", 9, 10**6),
     ("batch ragged", "mask_indptr", 1, 10**6),
     ("batch padded", "kv_ends", 0, 1),

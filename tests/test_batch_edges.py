@@ -105,6 +105,20 @@ def test_requests_around_a_multiple_of_32(target, kind, batch):
     kind(target, mixed, kv="list lens", causal=True).check()
 
 
+@pytest.mark.parametrize("batch", [29, 30, 127, 128, 129])
+def test_as_many_requests_as_a_block_can_take_in(target, batch):
+    """A warp finds its tile among 30 and their margins, and a Hopper block lists 128."""
+    requests = [([9, 0, 2, 20, 1][b % 5], b * 37 % 200) for b in range(batch - 1)] + [(3, 1500)]
+    Batch(target, requests, causal=True, margin=3).check()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kv, page_size", [("table", 1), ("list", 3)])
+def test_long_prompts_over_short_pages_are_gathered(target, kv, page_size):
+    for requests in [(300, 411)], [(700, 900), (1, 2000), (0, 7), (420, 420)]:
+        Batch(target, requests, (32, 2), kv=kv, page_size=page_size, causal=True).check()
+
+
 @pytest.mark.gpu
 @kinds
 @pytest.mark.parametrize("queries", [[1], [1, 0, 2, 20, 1]], ids=["decode", "mixed"])
@@ -180,10 +194,26 @@ def test_masks_beyond_2_to_the_31_elements(target, kind, name):
 @kinds
 def test_nan_in_scratch_has_no_effect(target, kind):
     problem = kind(target, [*MIXED, (1, 5000), (40, 5000)])
-    with planned(kernel=target):
-        expected = problem.run()
-        with poisoned_scratch(mebibytes=256):
-            assert_same_bits(problem, problem.run(), expected)
+    for plan in {}, {"sm_count": 4}, {"schedule": "shares"}:
+        with planned(kernel=target, **plan):
+            expected = problem.run()
+            with poisoned_scratch(mebibytes=256):
+                assert_same_bits(problem, problem.run(), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("plan", [{}, {"pairs": True}], ids=str)
+def test_a_counter_serves_call_after_call_in_the_same_scratch(plan):
+    """No kernel sets it beforehand. Few items leave it untouched, and many draw from it."""
+    capacity = Capacity(600, 300, 1600)
+    steps = [[(200, 300)] * 3, [(1, 5), (0, 0), (0, 0)], [(500, 9), (90, 200), (3, 3)]] * 2
+    problems = [Batch("hopper", step, capacity=capacity) for step in steps]
+    with planned(kernel="hopper", sm_count=4, **plan):
+        problems[0].run()
+        torch.cuda._sleep(10**7)  # So that the launches queue up and run back to back.
+        results = [problem.run() for problem in problems]
+    for problem, result in zip(problems, results, strict=True):
+        assert_no_faults(problem, *problem.faults(result, *problem.expectation()))
 
 
 @pytest.mark.gpu

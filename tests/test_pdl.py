@@ -61,6 +61,28 @@ def test_stale_metadata_may_point_anywhere(kind, form, argument, q):
     assert_same_bits(argument, problem.run(), expected)
 
 
+@pytest.mark.parametrize(
+    "plan",
+    [{"schedule": "grid"}, {"kernel": "hopper"}, {"kernel": "hopper", "sm_count": 4}],
+    ids=str,
+)
+@pytest.mark.parametrize("keys", [200, 3000])
+@pytest.mark.parametrize("stale", ["reversed", "one request", "shifted"])
+def test_stale_offsets_of_queries_may_be_anything(plan, keys, stale):
+    if torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("needs programmatic dependent launch")
+    problem = Batch("cuda", [(40, keys), (1, 140), (0, 3), (90, 90)], causal=True, margin=5)
+    offsets = problem.metadata["q_indptr"]
+    source = offsets.clone()
+    wrong = {"reversed": source.flip(0), "one request": 141 * (source > 5), "shifted": source - 5}
+    with planned(**plan):
+        expected = problem.run()
+        offsets.copy_(wrong[stale])
+        as_bytes = [x.view(torch.uint8) for x in (source, offsets)]
+        copy_late[(1,)](*as_bytes, source.nbytes, DELAY_NS)
+        assert_same_bits(stale, problem.run(), expected)
+
+
 @pytest.mark.parametrize("queries", [DECODE, 150])
 @pytest.mark.parametrize("plan", DEFAULT_PLANS, ids=str)
 def test_a_chain_of_our_own_kernels(target, queries, plan):

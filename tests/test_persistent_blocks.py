@@ -11,8 +11,8 @@ from problems import DEFAULT, Attention, Variant, pack_bits
 pytestmark = pytest.mark.gpu
 
 ALONE = [{"sm_count": count, "splits": 1} for count in (1, 2, 3)]
-PAIRS = [{"sm_count": count, "splits": 1, "merge": "cluster"} for count in (2, 4, 132)]
-SPLIT = [{"sm_count": 1, "splits": 3}, {"sm_count": 4, "splits": 3, "merge": "cluster"}]
+PAIRS = [{"sm_count": count, "splits": 1, "pairs": True} for count in (2, 4, 132)]
+SPLIT = [{"sm_count": 1, "splits": 3}, {"sm_count": 4, "splits": 3, "pairs": True}]
 PLANS = ALONE + PAIRS + SPLIT
 
 # Queries in registers or in shared memory, rings of 3 and 2 stages, and each size of tile.

@@ -125,7 +125,7 @@ def test_attention(draw, target, variant, position, modifiers, many_rows):
             else:
                 p.using(custom_mask=draw.strided(mask))
     plan = {"splits": draw.randint(1, 20), "merge": draw.one_of("cluster", "kernel")}
-    p.check([{}, draw.some_of(**plan, sm_count=draw.randint(1, 200))])
+    p.check([{}, draw.some_of(**plan, pairs=True, sm_count=draw.randint(1, 200))])
 
 
 def requests(draw, many_rows=True, uniform=False):
@@ -176,7 +176,8 @@ def test_batch(draw, target, variant, position, modifiers, many_rows):
     scales = {name: scale(draw, p, count) for name, count in per_head.items()}
     p.using(**draw.some_of(**scales, sinks=sinks(draw, p), o_dtype=draw.choice(OUT_TYPES)))
     p.using(**logit_options(draw, p, position, modifiers))
-    p.check([{}, {"sm_count": draw.randint(1, 300)}])
+    wishes = draw.some_of(schedule=draw.one_of("grid", "shares"), pairs=True)
+    p.check([{}, {"sm_count": draw.randint(1, 300)} | wishes])
 
 
 @pytest.mark.parametrize("many_heads", [False, True], ids=["few", "many"])

@@ -99,10 +99,11 @@ Choice one_of(const char* name, py::handle value, const char* first, const char*
   return Choice(text == first ? 1 : 2);
 }
 
-void override_plan(py::handle kernel, int splits, py::handle merge, int sm_count,
-                   int shared_memory) {
+void override_plan(py::handle kernel, int splits, py::handle merge, bool pairs, py::handle schedule,
+                   int sm_count, int shared_memory) {
   plan_override = {{one_of<KernelChoice>("kernel", kernel, "warp", "hopper"), splits,
-                    one_of<SplitMerge>("merge", merge, "cluster", "kernel")},
+                    one_of<SplitMerge>("merge", merge, "cluster", "kernel"), pairs,
+                    one_of<ScheduleChoice>("schedule", schedule, "grid", "shares")},
                    sm_count,
                    shared_memory};
 }
@@ -118,7 +119,8 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
 
   using namespace py::literals;
   module.def("override_plan", override_plan, "kernel"_a = py::none(), "splits"_a = 0,
-             "merge"_a = py::none(), "sm_count"_a = 0, "shared_memory"_a = 0);
+             "merge"_a = py::none(), "pairs"_a = false, "schedule"_a = py::none(), "sm_count"_a = 0,
+             "shared_memory"_a = 0);
   module.def("attention_variants", variants_for<attention_variants>);
   module.def("batch_variants", variants_for<batch_variants>);
   module.def("mla_variants", [](int capability, std::string_view type) {

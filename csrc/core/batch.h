@@ -20,19 +20,39 @@ struct ShareRule {
   int shortest_log2 = 0;  // Of the least cost that is worth a share.
 };
 
-// A tile whose keys were cut, for the block of the last kernel that goes with one of its splits.
+// What the list of the requests with many rows is made for: see core/work_list.h.
+struct ListRule {
+  int workers = 0, key_bytes = 0, l2_bytes = 0;
+  bool by_each_block = false;  // Or by a kernel of its own.
+};
+
+// A tile whose keys were cut, for one of the blocks of the last kernel that merge it.
 struct alignas(16) MergeTask {
-  RowTile tile;
-  int splits, first_state, first_helper, q_start;
+  int kv_head, first_row, rows, q_start;
+  int splits, first_state;
+  int helper, helpers;
 
   bool operator==(const MergeTask&) const = default;
 };
 
-FIL_HOST_DEVICE MergeTask merge_task(const Work& work) {
-  return {work.tile, work.splits, work.first_state, work.first_helper, work.request.q_start};
+// Each split from the first helper on has `copies` blocks.
+FIL_HOST_DEVICE MergeTask merge_task(const Work& work, int copy = 0, int copies = 1) {
+  const RowTile& tile = work.tile;
+  return {.kv_head = tile.kv_head,
+          .first_row = tile.first_row,
+          .rows = tile.rows,
+          .q_start = work.request.q_start,
+          .splits = work.splits,
+          .first_state = work.first_state,
+          .helper = (tile.split - work.first_helper) * copies + copy,
+          .helpers = (work.splits - work.first_helper) * copies};
 }
 
+// Under a fixed grid with q_indptr, a warp has a lane for each request and for each margin.
+inline constexpr int kMostRaggedGridRequests = kWarpSize - 2;
+
 struct WorkList;
+struct ItemCounter;
 
 struct Batch {
   int size = 0;
@@ -46,12 +66,15 @@ struct Batch {
   KvPages pages;
   FastDivisor request_items;  // Under a fixed grid.
   ShareRule share;
+  ListRule listing;
   WorkList* list = nullptr;
+  ItemCounter* counter = nullptr;
   // What the last kernel merges: one entry for each block of the shares, then those of the list.
   MergeTask* merges = nullptr;
   int share_merges = 0, list_merges = 0;
   int first_list_state = 0, states = 0;
-  bool overlaps_list = false;  // The shares start beside the list's kernel, and end after it.
+  bool overlaps_list = false;    // The shares start beside the list's kernel, and end after it.
+  bool has_last_kernel = false;  // Which writes the idle rows and reports bad metadata.
 
   // What each request lies beyond the end of the one before, when q has an axis for requests.
   int64_t q_gap = 0, q_tail_gap = 0, mask_gap = 0;
@@ -69,8 +92,8 @@ struct BatchParams : AttentionParams {
 template <bool kBatched>
 using ParamsFor = std::conditional_t<kBatched, BatchParams, AttentionParams>;
 
-// The q_len of a request whose metadata points outside a tensor. It gets no work, and a kernel of
-// kernels/batch_steps.cu reports it.
+// The q_len of a request whose metadata points outside a tensor. It gets no work, and some kernel
+// of the call stops at it.
 inline constexpr int kBadRequest = -1;
 
 FIL_HOST_DEVICE bool mask_covers(const BatchParams& params, Request request) {
@@ -84,6 +107,7 @@ FIL_HOST_DEVICE bool mask_covers(const BatchParams& params, Request request) {
 }
 
 // Past the batch's end, an empty request.
+template <bool kMayHaveMask = true>
 FIL_HOST_DEVICE Request load_request(const BatchParams& params, int index) {
   const Batch& batch = params.batch;
   if (index >= batch.size) return {};
@@ -107,9 +131,14 @@ FIL_HOST_DEVICE Request load_request(const BatchParams& params, int index) {
                         (begin.low <= end.low) & (end.low <= uint32_t(batch.kv_extent)) &
                         (kv_len <= uint64_t{units} * unit) &
                         (kv_len <= uint32_t(params.kv_capacity));
-  return is_valid && (!batch.mask_element_bits || mask_covers(params, request))
+  return is_valid && (!kMayHaveMask || !batch.mask_element_bits || mask_covers(params, request))
              ? request
              : Request{kBadRequest};
+}
+
+// The tokens before the first request (side 0) or after the last, as a request without keys.
+FIL_HOST_DEVICE Request margin(const BatchParams& params, int side, int edge) {
+  return {side ? params.q_len - edge : edge, 0, params.batch.size, side * edge};
 }
 
 FIL_HOST_DEVICE int rows_of(const AttentionParams& params, Request request) {
@@ -117,6 +146,11 @@ FIL_HOST_DEVICE int rows_of(const AttentionParams& params, Request request) {
 }
 
 // The rest overloads the end of core/work.h.
+
+// A margin has none.
+FIL_HOST_DEVICE bool takes_sinks(const BatchParams& params, const Work& work) {
+  return work.tile.split == 0 && work.request.index < params.batch.size;
+}
 
 FIL_HOST_DEVICE bool is_partial(const BatchParams&, const Work& work) { return work.splits > 1; }
 

@@ -8,9 +8,11 @@
 #define FIL_HOST_DEVICE __host__ __device__ __forceinline__
 #define FIL_DEVICE __device__ __forceinline__
 #define FIL_UNROLL _Pragma("unroll")
+#define FIL_ROLLED _Pragma("unroll 1")
 #else
 #define FIL_HOST_DEVICE inline
 #define FIL_UNROLL
+#define FIL_ROLLED
 #endif
 
 namespace flashinfer_lite {

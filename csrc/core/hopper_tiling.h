@@ -1,8 +1,8 @@
 // The shape, shared memory and schedule of a Hopper attention block.
 #pragma once
 
-#include "core/shares.h"
 #include "core/variant.h"
+#include "core/work_list.h"
 
 namespace flashinfer_lite {
 
@@ -16,7 +16,8 @@ inline constexpr int kHopperThreads = (kHopperConsumers + 1) * kWarpgroupSize;
 inline constexpr int kHopperSharedMemory = 227 * 1024;
 inline constexpr int kHopperStages =
     2;  // Of K and of V. A third only spreads DRAM's reads thinner.
-inline constexpr int kPanelBytes = 128;  // The width of the copy engine's swizzle.
+inline constexpr int kMostOwnRequests = 128;  // That a block lists for itself.
+inline constexpr int kPanelBytes = 128;       // The width of the copy engine's swizzle.
 
 // Q and K are of one type, which may be fp8. V is always 16-bit.
 struct HopperTiling {
@@ -27,7 +28,8 @@ struct HopperTiling {
   FIL_HOST_DEVICE constexpr int key_tile_bytes() const { return tile_keys * qk_bytes; }
   FIL_HOST_DEVICE constexpr int value_tile_bytes() const { return tile_keys * value_bytes; }
 
-  // Shared memory, in order: queries, K's ring, V's ring, mailboxes, the rings' barriers, tickets.
+  // Shared memory, in order: queries, K's ring, V's ring, mailboxes, the rings' barriers, tickets,
+  // and a small batch's list.
   FIL_HOST_DEVICE constexpr int keys_offset() const {
     return query_buffers * kHopperRows * qk_bytes;
   }
@@ -44,6 +46,12 @@ struct HopperTiling {
     return barriers_offset() + 4 * kHopperStages * 8;
   }
   FIL_HOST_DEVICE constexpr int shared_bytes() const { return tickets_offset() + kTicketBytes; }
+
+  FIL_HOST_DEVICE constexpr int list_offset() const { return shared_bytes(); }
+  FIL_HOST_DEVICE constexpr bool has_room_to_list(int requests) const {
+    return requests <= kMostOwnRequests &&
+           list_offset() + list_bytes(requests) <= kHopperSharedMemory;
+  }
 };
 
 FIL_HOST_DEVICE constexpr HopperTiling hopper_tiling(AttentionVariant variant) {

@@ -2,8 +2,7 @@
 // for those of a batch.
 #pragma once
 
-#include <cmath>
-
+#include "core/approximate.h"
 #include "core/work.h"
 
 namespace flashinfer_lite {
@@ -42,20 +41,21 @@ FIL_HOST_DEVICE UnsplitWork unsplit_work(const AttentionParams& params, Request 
 FIL_HOST_DEVICE int splits_for_arithmetic(const UnsplitWork& work, int workers, float states_weight,
                                           int most_waves) {
   constexpr float kMergeCost = 200, kPartialCost = 4;
-  const auto cost = [&](int splits) {
-    const float items = float(work.blocks) * splits, waves = std::ceil(items / workers);
-    const float longest = float(work.longest_keys) / splits + kItemCost;
-    const float mean = 0.5f * (float(work.longest_keys) + work.shortest_keys) / splits + kItemCost;
-    return max_of(longest, waves * mean) +
-           (splits > 1 ? kMergeCost + kPartialCost * items * states_weight : 0);
-  };
+  if (work.longest_keys < 2 * kFewestSplitKeys || work.blocks > most_waves * workers) return 1;
   int best = 1;
-  if (work.longest_keys < 2 * kFewestSplitKeys || work.blocks > most_waves * workers) return best;
-  for (int waves = 1; waves <= most_waves; ++waves) {
+  float least = kInfinity;
+  FIL_ROLLED
+  for (int waves = 0; waves <= most_waves; ++waves) {
+    const int filling = small_quotient(waves * workers, work.blocks);
     const int splits =
-        clamp_to(min_of(waves * workers / work.blocks, work.longest_keys / kFewestSplitKeys), 1,
-                 kMostSplits);
-    if (cost(splits) < cost(best)) best = splits;
+        clamp_to(min_of(filling, work.longest_keys / kFewestSplitKeys), 1, kMostSplits);
+    const int items = work.blocks * splits;
+    const float part = fast_reciprocal(splits);
+    const float longest = work.longest_keys * part + kItemCost;
+    const float mean = 0.5f * (float(work.longest_keys) + work.shortest_keys) * part + kItemCost;
+    const float cost = max_of(longest, small_quotient(items + workers - 1, workers) * mean) +
+                       (splits > 1 ? kMergeCost + kPartialCost * items * states_weight : 0);
+    if (cost < least) best = splits, least = cost;
   }
   return best;
 }

@@ -3,8 +3,8 @@
 // KV head and tile of rows. A request with more rows than that takes several passes.
 #pragma once
 
+#include "core/approximate.h"
 #include "core/batch.h"
-#include "core/softmax_state.h"
 
 namespace flashinfer_lite {
 
@@ -34,11 +34,6 @@ FIL_HOST_DEVICE ShareCost share_cost(const BatchParams& params, Request request)
   const uint32_t passes =
       params.batch.share.pass_rows.divide(rows_of(params, request) - 1).quotient + 1;
   return {passes, passes * pass_cost(params, request)};
-}
-
-// Exact for a dividend below 2^20, in a sixth of a division's instructions.
-FIL_HOST_DEVICE uint32_t small_quotient(uint32_t dividend, uint32_t divisor) {
-  return uint32_t((dividend + 0.5f) * fast_reciprocal(divisor));
 }
 
 // Where the shares of a given total cost begin: share * total / count, rounded down.

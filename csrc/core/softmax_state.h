@@ -2,27 +2,10 @@
 #pragma once
 
 #include <cfloat>
-#include <cmath>
 
-#include "core/common.h"
+#include "core/approximate.h"
 
 namespace flashinfer_lite {
-
-// One instruction each on the device, good to 2^-22.
-#ifdef __CUDA_ARCH__
-#define FIL_APPROXIMATE(name, instruction, exact)         \
-  FIL_HOST_DEVICE float name(float x) {                   \
-    asm(instruction ".approx.ftz.f32 %0, %0;" : "+f"(x)); \
-    return x;                                             \
-  }
-#else
-#define FIL_APPROXIMATE(name, instruction, exact) \
-  FIL_HOST_DEVICE float name(float x) { return exact; }
-#endif
-FIL_APPROXIMATE(fast_exp2, "ex2", std::exp2(x))
-FIL_APPROXIMATE(fast_log2, "lg2", std::log2(x))
-FIL_APPROXIMATE(fast_reciprocal, "rcp", 1 / x)
-#undef FIL_APPROXIMATE
 
 // The maximum of no logits. No finite logit is below it, and unlike -inf it can be subtracted from
 // itself and from a masked logit without a NaN.

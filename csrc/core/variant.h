@@ -35,6 +35,12 @@ struct AttentionVariant {
   FIL_HOST_DEVICE constexpr int qk_dim() const { return 8 * qk_octets; }
   FIL_HOST_DEVICE constexpr int v_dim() const { return 8 * v_octets; }
   FIL_HOST_DEVICE constexpr int tail_dim() const { return max_of(qk_dim() - kMlaLatentDim, 0); }
+
+  constexpr AttentionVariant as(Family other) const {
+    AttentionVariant variant = *this;
+    variant.family = other;
+    return variant;
+  }
 };
 
 enum class NormForm : uint8_t { kRms, kFusedAdd, kLayer };

@@ -12,6 +12,13 @@ inline constexpr int kSmallestSharedMemory = 99 * 1024;  // Per block, on sm86, 
 inline constexpr int kLargestCluster = 16;
 inline constexpr int kInboxRun = 8;  // Adjacent states that go to one block of a cluster.
 
+inline constexpr int kMostValueColumns = 256;  // Of a block.
+
+// Blocks that share a row's values.
+FIL_HOST_DEVICE constexpr int value_slices(AttentionVariant variant) {
+  return ceil_div(variant.v_dim(), kMostValueColumns);
+}
+
 // Bytes that a row takes in swizzled shared memory.
 FIL_HOST_DEVICE constexpr int swizzled_pitch(int row_bytes) {
   return row_bytes <= 64 ? 64 : round_up(row_bytes, 128);
@@ -78,7 +85,7 @@ FIL_HOST_DEVICE constexpr WarpTiling warp_tiling(AttentionVariant variant) {
       .tile_keys = 16,
       .slots = 3,
       .qk_columns = round_up(variant.qk_dim(), 32),
-      .value_columns = min_of(round_up(variant.v_dim(), 32), 256),
+      .value_columns = min_of(round_up(variant.v_dim(), 32), kMostValueColumns),
       .kv_bytes = bytes_of(variant.kv),
       .rope = variant.rope,
       .modifiers = variant.modifiers,

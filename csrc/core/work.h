@@ -113,6 +113,11 @@ FIL_HOST_DEVICE int output_row(const AttentionParams& params, Request request, Q
 
 // core/batch.h overloads the rest of this file for batches.
 
+// Of the parts that a row's keys are cut into, one starts from the sink.
+FIL_HOST_DEVICE bool takes_sinks(const AttentionParams&, const Work& work) {
+  return work.tile.split == 0;
+}
+
 // Whether the item's states go to scratch memory, for a later kernel to merge.
 FIL_HOST_DEVICE bool is_partial(const AttentionParams& params, const Work&) {
   return params.schedule.merge == SplitMerge::kKernel;

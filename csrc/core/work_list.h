@@ -1,5 +1,5 @@
-// Requests with many rows cost arithmetic, and must share their keys in L2. A first kernel lists
-// them, the longest first, and blocks take the items in that order.
+// Requests with many rows cost arithmetic, and must share their keys in L2. They are listed, the
+// longest first, and blocks take the items in that order.
 #pragma once
 
 #include "core/item_grid.h"
@@ -10,41 +10,58 @@ namespace flashinfer_lite {
 inline constexpr int kBatchStepThreads = 256;
 inline constexpr int kListWaves = 2;  // So split items number at most twice the workers.
 
+// A request that is left to the shares has an entry without items.
 struct alignas(16) ListEntry {
-  int first_item;  // INT32_MAX past the last entry.
+  int first_item;
   int first_slot;  // If it is split: of its items among all that are.
   Request request;
   ItemGrid grid;
 };
 
-// In scratch memory, followed by an entry for each request of the batch.
-struct alignas(128) WorkList {
-  int items;
-  int has_shares;    // Whether any request was left off the list.
-  int next_item[2];  // For each slice of the value columns. A worker's first item is its number.
+// Followed by an entry for each request of the batch. A first kernel leaves it in scratch memory,
+// or each block makes its own in shared memory.
+struct alignas(16) WorkList {
+  int items, slots;
 
   FIL_HOST_DEVICE ListEntry* entries() { return reinterpret_cast<ListEntry*>(this + 1); }
 };
 
-struct ListParams {
-  BatchParams attention;  // With the schedule of the kernel that will take the items.
-  int workers, key_bytes, l2_bytes;
+FIL_HOST_DEVICE constexpr int list_bytes(int requests) {
+  return sizeof(WorkList) + sizeof(ListEntry) * requests;
+}
+
+// In scratch memory.
+struct alignas(16) ItemCounter {
+  int drawn[2];   // For each slice of the value columns.
+  uint64_t mark;  // kOpenCounter while a kernel that had to set `drawn` itself is using it.
 };
+
+// Arbitrary bits, which read as a NaN in every float type and so are no tensor's leftovers.
+inline constexpr uint64_t kOpenCounter = 0xfffb'7fd3'ffe9'7fc5;
 
 FIL_HOST_DEVICE bool goes_to_list(const BatchParams& params, Request request) {
   return request.q_len > 0 && !goes_to_shares(params, request);
 }
 
-FIL_HOST_DEVICE UnsplitWork listed_work(const ListParams& list, Request request) {
-  return unsplit_work(list.attention, request, list.attention.schedule.tile_rows, list.key_bytes);
+FIL_HOST_DEVICE UnsplitWork listed_work(const BatchParams& params, Request request) {
+  if (!goes_to_list(params, request)) return {};
+  return unsplit_work(params, request, params.schedule.tile_rows, params.batch.listing.key_bytes);
 }
 
 // As if the request had as large a part of the workers to itself as it has of the cost.
-FIL_HOST_DEVICE int listed_splits(const ListParams& list, const UnsplitWork& work,
+FIL_HOST_DEVICE int listed_splits(const BatchParams& params, const UnsplitWork& work,
                                   int64_t total_cost) {
-  const int workers = int(float(work.cost()) / float(total_cost) * list.workers);
+  if (params.batch.list_merges == 0) return 1;
+  const int all = params.batch.listing.workers;
+  // Rounding must not take a worker from a request whose part is a whole number of them.
+  const int workers = int(work.cost() * fast_reciprocal(total_cost) * all + 1e-3f);
   if (workers == 0) return 1;
-  return splits_for_arithmetic(work, workers, float(list.workers) / workers, kListWaves);
+  return splits_for_arithmetic(work, workers, all * fast_reciprocal(workers), kListWaves);
+}
+
+FIL_HOST_DEVICE ItemGrid listed_grid(const BatchParams& params, const UnsplitWork& work,
+                                     int splits) {
+  return item_grid(params.kv_heads, work, splits, 0, params.batch.listing.l2_bytes);
 }
 
 FIL_HOST_DEVICE int slot_of(const ListEntry& entry, int item) {

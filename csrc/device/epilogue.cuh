@@ -121,7 +121,7 @@ FIL_DEVICE auto merge_parts(int first, int stride, int count, Load load) {
     return merge(parts);
   };
   auto total = merge_batch();
-#pragma unroll 1
+  FIL_ROLLED
   while ((first += kBatch * stride) < count) total = merge({total, merge_batch()});
   return total;
 }

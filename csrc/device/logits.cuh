@@ -34,7 +34,7 @@ FIL_DEVICE float load_logit_scale(const AttentionParams& params, int head, int k
   return params.logit_scale.at(head, kv_head) * kLog2E;
 }
 
-// In base 2. Of all the parts that a row's keys are cut into, one takes the sink.
+// In base 2.
 FIL_DEVICE float load_sink(const AttentionParams& params, int head, bool takes_sink) {
   if (!params.sinks || !takes_sink) return -kInfinity;
   const int index = head * params.sink_stride;
@@ -85,7 +85,7 @@ class LogitRules {
     is_masked_ = first_key + kKeys > mask.keys.begin && mask.keys.size() > 0;
     if (!is_masked_) return;
     const int last = __shfl_sync(kAllLanes, token_[kRowGroups - 1], kWarpSize - 1);
-#pragma unroll 1
+    FIL_ROLLED
     for (int first = uniform(token_[0]); first <= last; first += kBatch) {
       bool is_kept[kBatch][kMaskWords];
       FIL_UNROLL

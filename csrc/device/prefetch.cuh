@@ -19,7 +19,7 @@ struct Prefetch {
   using Params = ParamsFor<kVariant.batched>;
 
   static FIL_DEVICE void queries(const Params& params, const Work& work) {
-#pragma unroll 1
+    FIL_ROLLED
     for (int index = thread(); index < work.tile.rows; index += kThreads) {
       const QueryRow row = work.tile.query(params, index);
       prefetch_l2<kQueryBytes>(query_address(params, work.request, row));
@@ -32,7 +32,7 @@ struct Prefetch {
     keys = keys & work.keys.any;
     // All lanes take as many turns. After a loop of volatile loads that they leave apart, ptxas
     // assumes that the warp has diverged for good, and keeps nothing in uniform registers.
-#pragma unroll 1
+    FIL_ROLLED
     for (int turn = uniform(ceil_div<unsigned>(keys.size(), kThreads)), key = keys.begin + thread();
          turn > 0; --turn, key += kThreads) {
       if (key >= keys.end) continue;
@@ -65,7 +65,7 @@ struct Prefetch {
     constexpr int kLineEntries = kCacheLine / sizeof(int64_t);
     const char* row = table_of(pages, work.request).data;
     const int last = pages.size.divide(work.keys.any.end - 1).quotient;
-#pragma unroll 1
+    FIL_ROLLED
     for (int entry = pages.size.divide(work.keys.any.begin).quotient + thread() * kLineEntries;
          entry <= last; entry += kThreads * kLineEntries) {
       prefetch_l2(row + int64_t{entry} * pages.table.stride);

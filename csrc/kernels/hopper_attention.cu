@@ -2,12 +2,14 @@
 // two that compute. core/hopper_tiling.h describes a block.
 #include "device/wgmma.cuh"
 #include "kernels/export.cuh"
+#include "kernels/hopper_batch_start.cuh"
 #include "kernels/hopper_loader.cuh"
 
 namespace flashinfer_lite {
 namespace {
 
-constexpr AttentionVariant kVariant = variant_of<AttentionVariant>(FLASHINFER_LITE_VARIANT);
+constexpr VariantKey kKey = FLASHINFER_LITE_VARIANT;
+constexpr AttentionVariant kVariant = variant_of<AttentionVariant>(kKey);
 constexpr HopperTiling kTiling = hopper_tiling(kVariant);
 constexpr bool kBatched = kVariant.batched;
 constexpr DType kQk = kVariant.q, kValue = is_fp8(kQk) ? DType::kFloat16 : kQk;
@@ -39,6 +41,10 @@ FIL_DEVICE Mailbox& mailbox_of(int consumer, uint32_t shared) {
   return shared_at<Mailbox>(shared + kTiling.mailboxes_offset() + consumer * kMailboxBytes);
 }
 
+FIL_DEVICE TicketRing& tickets_of(uint32_t shared) {
+  return shared_at<TicketRing>(shared + kTiling.tickets_offset());
+}
+
 // One warp's 16 rows, through all of its block's items. Each tile's P V is issued together with the
 // next tile's Q K^T, also where that one belongs to the next item.
 class Consumer {
@@ -65,25 +71,24 @@ class Consumer {
     if (warpgroup() == 0) stagger.arrive();
     wait_for_wgmma<0>(scores_);
     for (bool is_first_tile = true;;) {
-      compute_weights(is_first_tile);
+      float sums[2] = {};
+      compute_weights(is_first_tile, sums);
       is_first_tile = tiles_left_ == 0;
-      if (!is_first_tile) {
-        start_scores();
-        start_values();
-        rules_.load_mask(params_, first_key_);
-        wait_for_wgmma<2>(scores_);
-        continue;
+      // One branch for both, since every branch here shows in the kernel's time.
+      const bool overflowed = softmax_.overflowed(sums);
+      if (__builtin_expect(overflowed | is_first_tile, false)) {
+        if (overflowed) weigh_again(sums);
+        if (is_first_tile) {
+          add_up(sums);
+          if (!pass_to_next_item()) return;
+          continue;
+        }
       }
+      add_up(sums);
+      start_scores();
       start_values();
-      const Result result = end_item();
-      const bool knew_of_end = !kBatched && is_last_;
-      if (!knew_of_end) begin_item();
-      const bool was_last = kBatched ? is_last_ : knew_of_end;
-      start_scores();  // Idle work after the last item, but a branch would serialise the MMAs.
-      finish_item<1>(result);
-      wait_for_wgmma<0>(scores_);
-      if (was_last) return;
-      output_ = {};
+      rules_.load_mask(params_, first_key_);
+      wait_for_wgmma<2>(scores_);
     }
   }
 
@@ -126,18 +131,31 @@ class Consumer {
     barrier_at(mailbox().was_read).arrive();
   }
 
+  // The last P V of an item, with the first Q K^T of the next. Returns whether there is one.
+  FIL_DEVICE bool pass_to_next_item() {
+    start_values();
+    const Result result = end_item();
+    const bool knew_of_end = !kBatched && is_last_;
+    if (!knew_of_end) begin_item();
+    const bool was_last = kBatched ? is_last_ : knew_of_end;
+    start_scores();  // Idle work after the last item, but a branch would serialise the MMAs.
+    finish_item<1>(result);
+    wait_for_wgmma<0>(scores_);
+    if (was_last) return false;
+    output_ = {};
+    return true;
+  }
+
   // From finished scores to the A operand of P V. It tries the rows' old maxima first, which saves
   // looking for new ones; the scores stay intact for the rare second attempt.
-  FIL_DEVICE void compute_weights(bool is_first_tile) {
+  FIL_DEVICE void compute_weights(bool is_first_tile, float (&sums)[2]) {
     keys_.release(blocks_);
     if (--tiles_left_ == 0 && kQueryBuffers == 1) barrier_at(mailbox().queries_were_read).arrive();
-    // One branch for both, since every branch that is taken here shows in the kernel's time.
     if (__builtin_expect(is_first_tile | !rules_.leave_alone(first_key_, softmax_), false)) {
       rules_.apply(params_, scores_, first_key_, softmax_);
       if (is_first_tile) softmax_.raise_max(scores_, [](const auto&) {});
     }
     first_key_ += kTileKeys;
-    float sums[2] = {};
     wait_for_wgmma<1>(scores_);
     weigh(0, kEarlySteps, sums);
     keep_early_weights_here(sums);
@@ -145,23 +163,23 @@ class Consumer {
     // A batch always waits, but only a branch keeps this wait below them.
     if (tiles_left_ > 0 || (kBatched ? unhoisted(1) : !is_last_)) keys_.wait_for_tile();
     wait_for_wgmma<0>(output_);
-    weigh(kEarlySteps, kValueSteps, sums);
-    if (__builtin_expect(softmax_.overflowed(sums), false)) {
-      softmax_.raise_max(scores_, [&](const auto& factors) { output_.scale_rows(factors); });
-      sums[0] = sums[1] = 0;
-      weigh(0, kValueSteps, sums);
-    }
-    for (int r : {0, 1}) softmax_.sum[r] += sums[r];
     if (!is_first_tile) values_.release(blocks_);
+    weigh(kEarlySteps, kValueSteps, sums);
+  }
+
+  FIL_DEVICE void weigh_again(float (&sums)[2]) {
+    softmax_.raise_max(scores_, [&](const auto& factors) { output_.scale_rows(factors); });
+    sums[0] = sums[1] = 0;
+    weigh(0, kValueSteps, sums);
+  }
+
+  FIL_DEVICE void add_up(const float (&sums)[2]) {
+    for (int r : {0, 1}) softmax_.sum[r] += sums[r];
   }
 
   // ptxas would compute them only after the wait for P V, unless something before it uses them.
   FIL_DEVICE void keep_early_weights_here(const float (&sums)[2]) const {
-    uint32_t signs = __float_as_uint(sums[0]) | __float_as_uint(sums[1]);
-    FIL_UNROLL
-    for (int step = 0; step < kEarlySteps; ++step) {
-      for (uint32_t pair : weights_[step].items) signs |= pair;
-    }
+    const uint32_t signs = __float_as_uint(sums[0]) | __float_as_uint(sums[1]);
     if (int(signs) < 0) mailbox().unused = 0;
   }
 
@@ -235,7 +253,7 @@ template <class Params>
 FIL_DEVICE void load(const HopperParams<Params>& all, int warp, uint32_t shared, KeyRing keys,
                      ValueRing values) {
   const Params& params = all.attention;
-  TicketRing& tickets = shared_at<TicketRing>(shared + kTiling.tickets_offset());
+  TicketRing& tickets = tickets_of(shared);
   if (const int consumer = warp - 2; consumer >= 0) {
     if (consumer >= consumers_of(params.schedule)) return;
     Postman<kQkBytes, kQkData, kTileKeys, kQueryBuffers, Params> postman(
@@ -248,14 +266,15 @@ FIL_DEVICE void load(const HopperParams<Params>& all, int warp, uint32_t shared,
   } else if constexpr (kBatched) {
     const KvPages& pages = params.batch.pages;
     const Worker worker(params.schedule);
+    WorkList& list = BatchStart<kKey>(params, shared).list();
     if (warp == 0) {
       load_listed_tiles<true>(
-          params, tickets,
+          params, list, tickets,
           PageLoader<KeyRing, kQkData>(params, keys, {all.k, params.k, pages.k_stride}, worker.rank,
                                        worker.blocks));
     } else {
       load_listed_tiles<false>(
-          params, tickets,
+          params, list, tickets,
           PageLoader<ValueRing, 2 * kValueDim>(params, values, {all.v, params.v, pages.v_stride},
                                                worker.rank, worker.blocks));
     }
@@ -264,6 +283,7 @@ FIL_DEVICE void load(const HopperParams<Params>& all, int warp, uint32_t shared,
   }
 }
 
+template <class Params>
 __global__ void __launch_bounds__(kHopperThreads, 1)
     hopper_attention(const __grid_constant__ HopperParams<Params> all) {
   extern __shared__ __align__(1024) char shared_memory[];
@@ -275,8 +295,7 @@ __global__ void __launch_bounds__(kHopperThreads, 1)
   const int blocks = Worker(params.schedule).blocks, warp = uniform(threadIdx.x / kWarpSize);
   const int consumers = consumers_of(params.schedule);
   if (threadIdx.x == 0) {
-    if (kBatched)
-      shared_at<TicketRing>(shared + kTiling.tickets_offset()).init(blocks * (2 + consumers));
+    if (kBatched) tickets_of(shared).init(blocks * (2 + consumers));
     for (int consumer = 0; consumer < kHopperConsumers; ++consumer) {
       const Mailbox& mailbox = mailbox_of(consumer, shared);
       barrier_at(mailbox.full).init(kWarpSize);
@@ -294,8 +313,10 @@ __global__ void __launch_bounds__(kHopperThreads, 1)
   }
 
   if (warp < kWarpgroupSize / kWarpSize) {
+    if constexpr (kBatched) BatchStart<kKey>(params, shared).run(tickets_of(shared));
     keep_registers<kLoaderRegisters>();
     load(all, warp, shared, keys, values);
+    if constexpr (kBatched) BatchStart<kKey>(params, shared).tidy_up();
   } else {
     claim_registers<kConsumerRegisters>();
     // It touches global memory only after its first mail, and so after the previous kernel.
@@ -305,6 +326,6 @@ __global__ void __launch_bounds__(kHopperThreads, 1)
 
 }  // namespace
 
-FIL_EXPORT_KERNELS(hopper_attention, merge_splits<kValueDim>)
+FIL_EXPORT_KERNELS(hopper_attention<Params>, merge_splits<kValueDim>)
 
 }  // namespace flashinfer_lite

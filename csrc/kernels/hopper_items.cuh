@@ -29,7 +29,7 @@ FIL_DEVICE int consumers_of(const Schedule& schedule) {
   return schedule.tile_rows > kConsumerRows ? kHopperConsumers : 1;
 }
 
-inline constexpr int kStaggerBarrier = 1, kFirstQueriesBarrier = 2;
+inline constexpr int kStaggerBarrier = 1, kFirstQueriesBarrier = 2, kListBarrier = 3;
 
 // The first MMA needs only the queries and one tile of keys, so all other loads queue behind those.
 FIL_DEVICE NamedBarrier first_queries(const Schedule& schedule) {
@@ -42,10 +42,9 @@ FIL_DEVICE uint32_t query_buffer(int consumer, unsigned round) {
   return round % kBuffers * kHopperRows * kRowBytes + consumer * kConsumerRows * kPanelBytes;
 }
 
-// An assert is a function call, and with one in the kernel ptxas serialises every wgmma.
 FIL_DEVICE Request load_request_or_trap(const AttentionParams& params) {
   const uint64_t kv_len = load_kv_len(params);
-  if (!is_valid_length(params, kv_len)) __trap();
+  trap_unless(is_valid_length(params, kv_len));
   return {params.q_len, int(uniform(kv_len))};
 }
 
@@ -110,7 +109,6 @@ class Postman {
 
   // A batch's. Which is the last is known only afterwards, so an empty one follows it.
   FIL_DEVICE void post_items(const TicketRing& tickets) {
-    wait_for_previous_kernel();
     for (;; ++round_) {
       const Work& work = tickets.take(round_, Worker(params_.schedule).rank);
       if (work.tile.rows == 0) break;
@@ -140,7 +138,7 @@ class Postman {
 
   FIL_DEVICE void write_mail(const Work& work, bool is_last) const {
     const RowTile& tile = work.tile;
-#pragma unroll 1
+    FIL_ROLLED
     for (int index = lane_id(); index < kConsumerRows; index += kWarpSize) {
       const int tile_row = first_row_ + index;
       const QueryRow row = tile.query(params_, tile_row);
@@ -150,7 +148,7 @@ class Postman {
       entry.token = row.token;
       entry.head = row.head;
       entry.scale = load_logit_scale(params_, row.head, tile.kv_head);
-      entry.sink = load_sink(params_, row.head, tile.split == 0);
+      entry.sink = load_sink(params_, row.head, takes_sinks(params_, work));
     }
     if (lane_id() == 0) {
       mailbox_.item = {

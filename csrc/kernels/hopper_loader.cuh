@@ -1,7 +1,7 @@
 // The warp that streams K, or V, into its ring.
 #pragma once
 
-#include "device/batch_schedule.cuh"
+#include "device/list_schedule.cuh"
 #include "kernels/hopper_items.cuh"
 #include "kernels/hopper_pages.cuh"
 
@@ -24,7 +24,7 @@ FIL_DEVICE void load_tiles(const AttentionParams& params, const TensorMap& map, 
     KeyTiles tiles = tiles_to_load();
     if (round == 0) {
       const int prefetch_keys = min_of(tiles.count * kTileKeys, params.schedule.prefetch_keys);
-#pragma unroll 1
+      FIL_ROLLED
       for (int key = 0; key < prefetch_keys; key += kTileKeys) {
         if (is_elected())
           Ring::prefetch_box(map, {0, tile.kv_head, tiles.first_key + key + first_row});
@@ -32,7 +32,7 @@ FIL_DEVICE void load_tiles(const AttentionParams& params, const TensorMap& map, 
       wait_for_previous_kernel();
       if (params.kv_len) request = load_request_or_trap(params), tiles = tiles_to_load();
     }
-#pragma unroll 1
+    FIL_ROLLED
     for (int index = 0; index < tiles.count; ++index) {
       if (round == 0 && index == tiles_before_queries) first_queries(params.schedule).sync();
       const int first_key = tiles.first_key + index * kTileKeys;
@@ -46,20 +46,19 @@ FIL_DEVICE void load_tiles(const AttentionParams& params, const TensorMap& map, 
   if (worker.blocks > 1) ring.wait_until_drained();
 }
 
-// Of a batch. K's loader is the furthest ahead, so it takes the items from the list: as late as
+// Of a batch. K's loader is the furthest ahead, so it takes the items after the first: as late as
 // still leaves time to fetch their queries, because the later, the more evenly the blocks end.
 template <bool kLoadsKeys, class Loader>
-FIL_DEVICE void load_listed_tiles(const BatchParams& params, TicketRing& tickets, Loader loader) {
+FIL_DEVICE void load_listed_tiles(const BatchParams& params, WorkList& list, TicketRing& tickets,
+                                  Loader loader) {
   constexpr int kTileKeys = Loader::kKeys, kLeadTiles = 3;
   const Worker worker(params.schedule);
   const bool takes_items = kLoadsKeys && worker.rank == 0;
-  wait_for_previous_kernel();
-  let_next_kernel_start();
   const auto post = [&](int round) {
     if (!takes_items) return;
-    tickets.post(round, take_from_list(params, worker.index, round == 0, kTileKeys), worker.blocks);
+    const int item = draw_item(params.batch, list);
+    tickets.post(round, take_item(params, list, item, kTileKeys), worker.blocks);
   };
-  post(0);
   int round = 0;
   for (;; ++round) {
     const Work& work = tickets.take(round, worker.rank);

@@ -1,9 +1,9 @@
 // Absorbed MLA on Hopper. 64 rows of 512 outputs fill the registers of two warpgroups, so a third
 // computes the weights for both, and a fourth loads. A tile of keys is also the tile of values.
-#include "device/batch_schedule.cuh"
 #include "device/epilogue.cuh"
 #include "device/logits.cuh"
 #include "device/prefetch.cuh"
+#include "device/share_schedule.cuh"
 #include "device/wgmma.cuh"
 #include "kernels/export.cuh"
 #include "kernels/hopper_pages.cuh"
@@ -151,7 +151,7 @@ FIL_DEVICE void score(const BatchParams& params, SharedMemory& memory) {
       const QueryRow row = work.tile.query(params, own_row(r));
       rules.set_row(params, r, row);
       scales[r] = load_logit_scale(params, row.head, 0);
-      sinks[r] = load_sink(params, row.head, work.tile.split == 0);
+      sinks[r] = load_sink(params, row.head, takes_sinks(params, work));
     }
     const float value_scale = params.value_scale.at(0, 0);
     Rules::Softmax softmax;

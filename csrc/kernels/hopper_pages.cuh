@@ -1,6 +1,7 @@
 // The warp that streams keys or values of a batch's requests into a ring.
 #pragma once
 
+#include "device/checks.cuh"
 #include "device/shared_tile.cuh"
 #include "kernels/hopper_ring.cuh"
 
@@ -47,11 +48,6 @@ class PageLoader {
 
   FIL_DEVICE const KvPages& pages() const { return params_.batch.pages; }
 
-  // An assert is a function call, and with one in the kernel ptxas serialises every wgmma.
-  FIL_DEVICE void trap_unless_held(KeyPlace place) const {
-    if (!holds(pages(), place)) __trap();
-  }
-
   // A box to a lane.
   template <class AfterTile>
   FIL_DEVICE void copy_boxes(const Work& work, int first_key, int count, AfterTile after_tile) {
@@ -63,9 +59,9 @@ class PageLoader {
     const int head = work.tile.kv_head;
     int key = first_key + row;
     KeyPlace place = place_of(pages(), table.only_if(count > 0), key);
-#pragma unroll 1
+    FIL_ROLLED
     while (count-- > 0) {
-      trap_unless_held(place);
+      trap_unless(holds(pages(), place));
       const BoxOrigin from{int(origin.page.low + place.page.low), head, origin.slot + place.slot,
                            tensor_.first_column};
       place = place_of(pages(), table.only_if(count > 0), key += kKeys);
@@ -94,17 +90,17 @@ class PageLoader {
     };
     FIL_UNROLL
     for (int turn = 0; turn < kTurns; ++turn) look_up(turn, first_key);
-#pragma unroll 1
+    FIL_ROLLED
     for (; count > 0; --count, first_key += kKeys) {
       const char* lent[kTurns];
       FIL_UNROLL
       for (int turn = 0; turn < kTurns; ++turn) {
-        trap_unless_held(places[turn]);
+        trap_unless(holds(pages(), places[turn]));
         lent[turn] = rows.at(places[turn]);
       }
       FIL_UNROLL
       for (int turn = 0; turn < kTurns; ++turn) look_up(turn, first_key + kKeys);
-      const int own_keys = end - first_key - Copy::first_row(lane);
+      const int own_keys = end - first_key - Copy::first_row(unhoisted(lane));
       ring_.fill_by_lanes([&] {
         FIL_UNROLL
         for (int turn = 0; turn < kTurns; ++turn) copy_turn(turn, lent[turn], own_keys);
@@ -114,7 +110,7 @@ class PageLoader {
   }
 
   FIL_DEVICE void copy_turn(int turn, const char* lent, int own_keys) const {
-    const unsigned lane = lane_id();
+    const unsigned lane = unhoisted(lane_id());
     // All shuffles first: while the MMAs keep shared memory busy, each takes long to return.
     const char* sources[kTurnPasses];
     FIL_UNROLL

@@ -1,11 +1,26 @@
 // Attention on warp MMAs, for sm80 and later: decode everywhere, and prefill where no kernel of the
 // GPU's own serves. Here are the three ways in which a block comes by its items.
-#include "device/batch_schedule.cuh"
+#include "device/grid_schedule.cuh"
+#include "device/list_schedule.cuh"
+#include "device/share_schedule.cuh"
 #include "kernels/export.cuh"
 #include "kernels/warp_block.cuh"
 
 namespace flashinfer_lite {
 namespace {
+
+// Even the rows of a block depend on q_indptr, so before the wait it can only prefetch.
+template <class Params>
+FIL_DEVICE RequestTile find_ragged_tile(const Params& params) {
+  RaggedGrid<kTileRows, kVariant.modifiers> grid(params);
+  const RequestTile guess = grid.find();
+  if (kHopperOrLater && uniform(guess.tile.rows) > 0) {
+    Prefetcher::start_of(params, split_work(params, guess.request, guess.tile,
+                                            params.schedule.grid.splits, kTileKeys));
+  }
+  wait_for_previous_kernel();
+  return grid.reload() ? grid.find() : guess;
+}
 
 // All that needs no data is done while the previous kernel still runs. What was read from the
 // device by then may have been stale, but is in L2 afterwards.
@@ -14,10 +29,18 @@ FIL_DEVICE void attend_one_item(const Params& params, uint32_t shared) {
   const FastDivisor splits = params.schedule.grid.splits;
   Request request;
   RowTile tile;
+  bool is_guess = true;
   if constexpr (kBatched) {
-    const auto [index, item] = params.batch.request_items.divide(blockIdx.x);
-    request = guess_request(params, index);
-    tile = row_tile(params, params.schedule.grid, request.q_len, item);
+    is_guess = !params.batch.q_indptr;
+    if (is_guess) {
+      const auto [index, item] = params.batch.request_items.divide(blockIdx.x);
+      request = guess_request(params, index);
+      tile = row_tile(params, params.schedule.grid, request.q_len, item);
+    } else {
+      const RequestTile found = find_ragged_tile(params);
+      request = found.request, tile = found.tile;
+      if (uniform(tile.rows) == 0) return;
+    }
   } else {
     request = guess_request(params);
     tile = row_tile(params, blockIdx.x);
@@ -25,13 +48,14 @@ FIL_DEVICE void attend_one_item(const Params& params, uint32_t shared) {
   Block<AttentionParams> block(params, shared);
   Work work = split_work(params, request, tile, splits, kTileKeys);
   block.set_keys(work);
-  if (kHopperOrLater && params.schedule.prefetch_keys > 0) Prefetcher::start_of(params, work);
+  if (kHopperOrLater && is_guess && params.schedule.prefetch_keys > 0)
+    Prefetcher::start_of(params, work);
   const bool in_cluster = kTeams > 1 && is_in_cluster(params);
   const Cluster cluster(shared + kInbox, splits.value(), tile.split, tile.rows * kRowVectors);
   if (in_cluster) cluster.open();
   const Queries queries(params, work, shared);
   block.fill_rope_table();
-  block.set_rows(tile);
+  block.set_rows(work);
   if (in_cluster) wait_for_open_inboxes();
 
   wait_for_previous_kernel();
@@ -40,7 +64,9 @@ FIL_DEVICE void attend_one_item(const Params& params, uint32_t shared) {
     work = split_work(params, truth, tile, splits, kTileKeys);
     block.set_keys(work);
   };
-  if constexpr (kBatched) {
+  if (!is_guess) {
+    block.stream().start();
+  } else if constexpr (kBatched) {
     // The guess is checked while its keys load.
     const bool has_moved = block.stream().start_on_guess(work);
     const Request truth = load_request(params, request.index);
@@ -66,10 +92,8 @@ FIL_DEVICE void attend_share(const Params& params, uint32_t shared) {
   const Shares<kThreads / kWarpSize, decltype(schedule.state)> shares(params, schedule.state);
   Block<> block(params, shared);
   block.fill_rope_table();
-  const bool is_needed = !params.batch.overlaps_list || uniform(params.batch.list->has_shares);
-  if (!is_needed && threadIdx.x == 0) shares.post_merge({});
   enum Phase { kGuessing, kStarting, kUnderWay };
-  for (int phase = params.batch.overlaps_list ? kStarting : kGuessing, index = 0; is_needed;) {
+  for (int phase = params.batch.overlaps_list ? kStarting : kGuessing, index = 0;;) {
     if (phase != kUnderWay) shares.add_up();
     __syncthreads();
     if (index == 0) {
@@ -87,7 +111,7 @@ FIL_DEVICE void attend_share(const Params& params, uint32_t shared) {
     const int count = uniform(schedule.count);
     if (phase == kGuessing && kHopperOrLater) Prefetcher::start_of(params, work);
     const Queries queries(params, work, shared);
-    if (count > 0) block.set_rows(work.tile);
+    if (count > 0) block.set_rows(work);
     Prefetcher::page_table(params, work);
     block.set_keys(work);
     const bool is_guess = phase == kGuessing && kHopperOrLater;
@@ -124,7 +148,9 @@ FIL_DEVICE void attend_listed(const Params& params, uint32_t shared) {
   wait_for_previous_kernel();
   for (bool is_first = true;; is_first = false) {
     if (uniform(threadIdx.x / kWarpSize) == 0) {
-      const Work next = take_from_list(params, blockIdx.x, is_first, kTileKeys);
+      WorkList& list = *params.batch.list;
+      const int item = is_first ? blockIdx.x : draw_item(params.batch, list);
+      const Work next = take_item(params, list, item, kTileKeys);
       if (threadIdx.x == 0) work = next;
     }
     __syncthreads();
@@ -132,7 +158,7 @@ FIL_DEVICE void attend_listed(const Params& params, uint32_t shared) {
     block.set_keys(work);
     block.start(Queries(params, work, shared), true);
     block.stream().start();
-    block.set_rows(work.tile);
+    block.set_rows(work);
     block.attend(work, nullptr);
     __syncthreads();
   }
@@ -154,8 +180,7 @@ __global__ void __launch_bounds__(kThreads, kTiling.blocks_per_sm())
 
 }  // namespace
 
-// Where the last is not called for, it is the first again.
-FIL_EXPORT_KERNELS(warp_attention<!kBatched>, merge_splits<kValueDim>,
-                   warp_attention<!kBatched || kFewRows>)
+// For a single request, the last is the first again.
+FIL_EXPORT_KERNELS(warp_attention<!kBatched>, merge_splits<kValueDim>, warp_attention<true>)
 
 }  // namespace flashinfer_lite

@@ -20,6 +20,7 @@ constexpr bool kFewRows = kVariant.family <= Family::kWarpRows16;
 constexpr int kValueDim = kVariant.v_dim(), kValueColumns = kTiling.value_columns;
 constexpr int kThreads = kTiling.threads(), kTeams = kTiling.teams, kTeamWarps = kTiling.team_warps;
 constexpr int kRowGroups = kTiling.row_groups, kTileKeys = kTiling.tile_keys;
+[[maybe_unused]] constexpr int kTileRows = kTiling.rows();
 constexpr int kTeamBytes = kTiling.team_bytes();
 constexpr int kQueries = kTiling.queries_offset(), kRopeTable = kTiling.rope_offset();
 constexpr int kInbox = kTiling.inbox_offset();
@@ -71,13 +72,13 @@ class Block {
     stream_.aim(work, rules_.keys.any, team());
   }
 
-  FIL_DEVICE void set_rows(const RowTile& tile) {
+  FIL_DEVICE void set_rows(const Work& work) {
     FIL_UNROLL
     for (int r = 0; r < kRowGroups; ++r) {
-      const QueryRow row = tile.query(params_, row_in_tile(r));
+      const QueryRow row = work.tile.query(params_, row_in_tile(r));
       rules_.set_row(params_, r, {pinned(row.token), heads_[r] = pinned(row.head)});
     }
-    load_scales(tile);
+    load_scales(work);
   }
 
   // After the wait. Of a block's items, the last must let the next kernel start.
@@ -92,7 +93,7 @@ class Block {
       const Layout& params = params_;
       if (next) Prefetcher::queries(params, *next), Prefetcher::page_table(params, *next);
     }
-    if (params_.has_device_scales()) load_scales(work.tile);
+    if (params_.has_device_scales()) load_scales(work);
     stream_.wait_for_oldest();
     __syncthreads();
     if (Queries::need_preparing(work)) {
@@ -145,12 +146,13 @@ class Block {
     return first_row_of(warp_) + r * kGroupSize + fragment_row();
   }
 
-  FIL_DEVICE void load_scales(const RowTile& tile) {
+  FIL_DEVICE void load_scales(const Work& work) {
+    const RowTile& tile = work.tile;
     float scales[kRowGroups], sinks[kRowGroups];
     FIL_UNROLL
     for (int r = 0; r < kRowGroups; ++r) {
       scales[r] = load_logit_scale(params_, heads_[r], tile.kv_head);
-      sinks[r] = load_sink(params_, heads_[r], tile.split == 0 && team() == 0);
+      sinks[r] = load_sink(params_, heads_[r], takes_sinks(params_, work) && team() == 0);
     }
     softmax_.start(scales, sinks);
     // Many rows have no register to spare for this one, and no need to hide its load.

@@ -48,14 +48,10 @@ KernelChoices warp_kernels(AttentionVariant variant, int rows, const Gpu& gpu) {
                    : rows <= 64 || !may_take_128 ? Family::kWarpRows64
                                                  : Family::kWarpRows128;
   variant.compact = warp_tiling(variant).shared_bytes(false) > gpu.shared_memory;
-  if (warp_tiling(variant).shared_bytes(false) > gpu.shared_memory) {
+  if (variant.compact && warp_tiling(variant).shared_bytes(false) > gpu.shared_memory) {
     variant.family = Family::kWarpRows8;
   }
   return {variant, conversion};
-}
-
-int value_slices(AttentionVariant variant) {
-  return ceil_div(variant.v_dim(), warp_tiling(variant).value_columns);
 }
 
 std::vector<VariantKey> keys_of(AttentionVariant given, const std::vector<KernelChoices>& choices) {

@@ -17,12 +17,16 @@ inline constexpr int kPrefetchBytes = 4 << 20;
 inline constexpr int kFewRows = 16;
 
 enum class KernelChoice { kAny, kWarp, kHopper };
+// Of a batch: a fixed grid for all, or shares for its requests with few rows.
+enum class ScheduleChoice { kAny, kGrid, kShares };
 
 // For tests and tuning. The planner follows them as far as is possible; zeros leave it free.
 struct PlanWishes {
   KernelChoice kernel = KernelChoice::kAny;
   int splits = 0;
-  SplitMerge merge = SplitMerge::kNone;  // On the Hopper kernel, kCluster asks for pairs of blocks.
+  SplitMerge merge = SplitMerge::kNone;
+  bool pairs = false;  // Of blocks of the Hopper kernel.
+  ScheduleChoice schedule = ScheduleChoice::kAny;
 };
 
 // Which of Q, K and V go through the convert kernel first.
@@ -41,7 +45,6 @@ bool runs_wgmma(const Gpu& gpu);
 bool hopper_can_serve(AttentionVariant variant, const Gpu& gpu);
 KernelChoices hopper_kernels(AttentionVariant variant);
 KernelChoices warp_kernels(AttentionVariant variant, int rows, const Gpu& gpu);
-int value_slices(AttentionVariant variant);  // Blocks of the warp kernel that share a row's values.
 // Each library that these choices launch, once.
 std::vector<VariantKey> keys_of(AttentionVariant given, const std::vector<KernelChoices>& choices);
 

@@ -67,7 +67,7 @@ Schedule make_schedule(const AttentionParams& params, const UnsplitWork& work, i
 int hopper_tile_rows(const AttentionParams& params, AttentionVariant variant, const Gpu& gpu,
                      const PlanWishes& wishes) {
   constexpr int kPairRows = 2 * kHopperRows;
-  if (wishes.merge == SplitMerge::kCluster && gpu.sm_count > 1) return kPairRows;
+  if (wishes.pairs && gpu.sm_count > 1) return kPairRows;
   const int rows = params.q_len * params.group.value();
   const UnsplitWork halves = unsplit_work(params, variant, kConsumerRows, 1);
   const bool is_small =
@@ -107,12 +107,10 @@ Launch plan_hopper(AttentionParams& params, AttentionVariant variant, const Gpu&
 
 }  // namespace
 
-Launch plan_warp(AttentionParams& params, int requests, AttentionVariant variant, const Gpu& gpu,
-                 const PlanWishes& wishes) {
+Launch plan_warp(AttentionParams& params, const UnsplitWork& work, AttentionVariant variant,
+                 const Gpu& gpu, const PlanWishes& wishes) {
   const WarpTiling tiling = warp_tiling(variant);
   const int slices = value_slices(variant);
-  const UnsplitWork work = unsplit_work(params, {params.q_len / requests, params.kv_capacity},
-                                        tiling.rows(), key_bytes(variant), slices * requests);
   const bool few_rows = tiling.teams > 1;
   const bool may_cluster =
       few_rows && gpu.has_clusters() && tiling.shared_bytes(true) <= gpu.shared_memory;
@@ -129,7 +127,7 @@ Launch plan_warp(AttentionParams& params, int requests, AttentionVariant variant
       few_rows && gpu.has_pdl() && splitting.merge == SplitMerge::kKernel && blocks <= gpu.sm_count;
   return {.variant = key_of(variant),
           .kernel = kAttend,
-          .grid = {params.schedule.items * requests, slices},
+          .grid = {blocks / slices, slices},
           .block = {tiling.threads(), 1},
           .shared_bytes =
               max_of(tiling.shared_bytes(in_cluster), takes_own_sm ? over_half_an_sm(gpu) : 0),
@@ -158,9 +156,13 @@ AttentionPlan plan_attention(AttentionProblem& problem, const Gpu& gpu, const Pl
     plan.convert =
         plan_conversion(problem.variant, params, params.kv_capacity, 1, kernels, plan.scratch);
   }
-  plan.attend = kernels.attend.family == Family::kHopper
-                    ? plan_hopper(params, kernels.attend, gpu, wishes)
-                    : plan_warp(params, 1, kernels.attend, gpu, wishes);
+  plan.attend =
+      kernels.attend.family == Family::kHopper
+          ? plan_hopper(params, kernels.attend, gpu, wishes)
+          : plan_warp(params,
+                      unsplit_work(params, kernels.attend, warp_tiling(kernels.attend).rows(),
+                                   value_slices(kernels.attend)),
+                      kernels.attend, gpu, wishes);
   plan.merge_splits = plan_merge_kernel(params, plan.attend.variant, plan.scratch);
   return plan;
 }

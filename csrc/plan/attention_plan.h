@@ -1,6 +1,7 @@
 // The choice of kernel, grid and key splits for a checked attention problem.
 #pragma once
 
+#include "core/item_grid.h"
 #include "plan/attention_arguments.h"
 #include "plan/attention_kernels.h"
 
@@ -17,10 +18,9 @@ struct AttentionPlan {
 AttentionPlan plan_attention(AttentionProblem& problem, const Gpu& gpu,
                              const PlanWishes& wishes = {});
 
-// Two of its steps, which also serve a batch of requests that all have as many tokens. The first
-// fills in the schedule of one request.
-Launch plan_warp(AttentionParams& params, int requests, AttentionVariant variant, const Gpu& gpu,
-                 const PlanWishes& wishes);
+// Two of its steps, which also serve a batch under a fixed grid. The first fills in the schedule.
+Launch plan_warp(AttentionParams& params, const UnsplitWork& work, AttentionVariant variant,
+                 const Gpu& gpu, const PlanWishes& wishes);
 Launch plan_merge_kernel(const AttentionParams& params, VariantKey variant, ScratchLayout& scratch);
 
 // Every key that plan_attention can choose for problems of this variant.

@@ -175,6 +175,13 @@ void check_queries(const BatchArguments& in, BatchProblem& problem) {
                   : batch.request_tokens;
 }
 
+// Requests that divide up one tensor or page list leave each other at least their own tokens.
+int expected_kv_len(const BatchArguments& in, const BatchProblem& problem) {
+  const BatchParams& params = problem.params;
+  const int others = in.kv_indptr && params.causal ? params.q_len - problem.expected_q_len : 0;
+  return others < params.kv_capacity ? params.kv_capacity - others : params.kv_capacity;
+}
+
 void check_masks(const BatchArguments& in, BatchParams& params) {
   Batch& batch = params.batch;
   if (in.custom_mask) refuse({&in.packed_custom_mask, &in.tree_mask}, "with custom_mask");
@@ -262,6 +269,7 @@ BatchProblem check_batch(BatchArguments& in) {
   check_queries(in, problem);
   check_masks(in, params);
   check_options(in, problem.variant, params);
+  problem.expected_kv_len = expected_kv_len(in, problem);
   check_output(in.out, tensors);
   check_output(in.lse, tensors);
   return problem;

@@ -7,17 +7,16 @@
 
 namespace flashinfer_lite {
 
-// Launched in this order. A batch that is known to have only short or only long queries lacks the
-// list's two launches, or that of the shares. Under a fixed grid, attend_shares takes every request
-// as a single one is taken, and finish is empty or merges its splits.
+// Launched in this order, and most batches need one or two of them. Under a fixed grid,
+// attend_shares takes every request, and finish is empty or merges its splits.
 struct BatchPlan {
   ConvertPlan convert;
   bool converts_for_shares = false;  // Or for the list alone.
   Launch list, attend_list, attend_shares, finish;
   Schedule list_schedule, share_schedule;
-  int key_bytes = 0, l2_bytes = 0;
   ScratchLayout scratch;
   int64_t list_at = 0, merges_at = 0;
+  std::optional<int64_t> counter_at;  // Unless every item has a worker from the start.
 };
 
 // Depends on shapes alone, never on device memory.

@@ -118,18 +118,19 @@ void run_attention(const AttentionPlan& plan, AttentionParams& params, void* scr
 void run_attention(const BatchPlan& plan, BatchParams& params, void* scratch, const Queue& queue) {
   char* bytes = static_cast<char*>(scratch);
   place_states(plan.scratch, params, bytes);
-  params.batch.list = reinterpret_cast<WorkList*>(bytes + plan.list_at);
-  params.batch.merges = reinterpret_cast<MergeTask*>(bytes + plan.merges_at);
+  Batch& batch = params.batch;
+  batch.list = reinterpret_cast<WorkList*>(bytes + plan.list_at);
+  batch.merges = reinterpret_cast<MergeTask*>(bytes + plan.merges_at);
+  if (plan.counter_at) batch.counter = reinterpret_cast<ItemCounter*>(bytes + *plan.counter_at);
   if (plan.converts_for_shares) convert_batch(plan, params, bytes, queue);
-  if (!plan.list.is_empty()) {
-    ListParams list{params, plan.attend_list.grid[0] / plan.attend_list.cluster, plan.key_bytes,
-                    plan.l2_bytes};
+  if (!plan.attend_list.is_empty()) {
+    BatchParams listed = params;
     if (!plan.convert.launch.is_empty() && !plan.converts_for_shares) {
-      convert_batch(plan, list.attention, bytes, queue);
+      convert_batch(plan, listed, bytes, queue);
     }
-    list.attention.schedule = plan.list_schedule;
-    launch(plan.list, &list, queue);
-    attend(plan.attend_list, list.attention, queue);
+    listed.schedule = plan.list_schedule;
+    launch(plan.list, &listed, queue);
+    attend(plan.attend_list, listed, queue);
   }
   if (!plan.attend_shares.is_empty()) {
     params.schedule = plan.share_schedule;

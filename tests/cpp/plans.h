@@ -21,9 +21,12 @@ inline AttentionVariant any_variant() {
 
 inline PlanWishes any_wishes() {
   if (between(0, 1)) return {};
-  return {.kernel = one_of({KernelChoice::kAny, KernelChoice::kWarp, KernelChoice::kHopper}),
-          .splits = one_of({0, 1, between(2, 20), between(2, 200)}),
-          .merge = one_of({SplitMerge::kNone, SplitMerge::kCluster, SplitMerge::kKernel})};
+  return {
+      .kernel = one_of({KernelChoice::kAny, KernelChoice::kWarp, KernelChoice::kHopper}),
+      .splits = one_of({0, 1, between(2, 20), between(2, 200)}),
+      .merge = one_of({SplitMerge::kNone, SplitMerge::kCluster, SplitMerge::kKernel}),
+      .pairs = between(0, 2) == 0,
+      .schedule = one_of({ScheduleChoice::kAny, ScheduleChoice::kGrid, ScheduleChoice::kShares})};
 }
 
 // Half of them can run the Hopper kernel.

@@ -56,29 +56,40 @@ void check_launches(const BatchProblem& problem, const BatchPlan& plan, const Gp
     check_launch(launch, gpu);
     CHECK(is_diverted || std::ranges::count(listed, launch.variant) == 1);
   }
-  CHECK(plan.list.is_empty() == plan.attend_list.is_empty());
-  CHECK(plan.list.is_empty() == (batch.share.most_rows == kMaxExtent));
+  const bool lists = !plan.attend_list.is_empty(), lists_itself = batch.listing.by_each_block;
+  CHECK(plan.list.is_empty() == (!lists || lists_itself));
+  CHECK(lists == (batch.share.most_rows != kMaxExtent));
   CHECK(plan.attend_shares.is_empty() == (batch.share.most_rows == 0));
-  CHECK(batch.overlaps_list == (!plan.list.is_empty() && !plan.attend_shares.is_empty()));
-  if (!plan.list.is_empty()) {
+  CHECK(batch.overlaps_list == (lists && !plan.attend_shares.is_empty()));
+  if (lists_itself) {
+    const HopperTiling tiling = hopper_tiling(kernel_of(plan.attend_list));
+    CHECK(kernel_of(plan.attend_list).family == Family::kHopper && batch.size <= kMostOwnRequests);
+    CHECK(plan.attend_list.shared_bytes >= tiling.list_offset() + list_bytes(batch.size));
+    CHECK(tiling.list_offset() % alignof(WorkList) == 0);
+  }
+  if (lists) {
+    CHECK(plan.attend_list.grid[0] == batch.listing.workers * plan.attend_list.cluster);
+    CHECK(lists_itself || plan.counter_at);
     check_attend(plan.attend_list, plan.list_schedule, gpu);
     CHECK(kernel_of(plan.attend_list).family > Family::kWarpRows16);
   }
+  if (!plan.attend_shares.is_empty()) check_attend(plan.attend_shares, plan.share_schedule, gpu);
+  if (has_fixed_grid(plan)) {
+    CHECK(batch.q_indptr ? batch.size <= kMostRaggedGridRequests
+                         : plan.attend_shares.grid[0] == batch.size * batch.request_items.value());
+    CHECK(plan.finish.is_empty() == (plan.share_schedule.merge != SplitMerge::kKernel));
+    return;
+  }
   if (!plan.attend_shares.is_empty()) {
-    check_attend(plan.attend_shares, plan.share_schedule, gpu);
     const Family family = kernel_of(plan.attend_shares).family;
     CHECK(family <= Family::kWarpRows16 || family == Family::kHopperMla);
     // Its schedule is in shared memory, which has room for one only beside several teams.
     CHECK(family == Family::kHopperMla || warp_tiling(kernel_of(plan.attend_shares)).teams > 1);
   }
-  if (has_fixed_grid(plan)) {
-    CHECK(!batch.q_indptr &&
-          plan.attend_shares.grid[0] == batch.size * batch.request_items.value());
-    CHECK(plan.finish.is_empty() == (plan.share_schedule.merge != SplitMerge::kKernel));
-  } else {
-    CHECK(plan.attend_shares.grid[0] == batch.share_merges && batch.share.shares <= kMostShares);
-    CHECK(plan.finish.grid[0] > batch.share_merges + batch.list_merges);
-  }
+  CHECK(plan.attend_shares.grid[0] == batch.share_merges && batch.share.shares <= kMostShares);
+  CHECK(batch.has_last_kernel == !plan.finish.is_empty());
+  const int merges = batch.share_merges + batch.list_merges;
+  CHECK(batch.has_last_kernel ? plan.finish.grid[0] > merges : lists_itself && merges == 0);
 }
 
 void check_scratch(const BatchProblem& problem, const BatchPlan& plan) {
@@ -95,8 +106,9 @@ void check_scratch(const BatchProblem& problem, const BatchPlan& plan) {
       {plan.merges_at, int64_t(sizeof(MergeTask)) * (batch.share_merges + batch.list_merges)}};
   if (!plan.list.is_empty()) {
     CHECK(plan.list_at % alignof(WorkList) == 0);
-    parts.push_back({plan.list_at, int64_t(sizeof(WorkList) + sizeof(ListEntry) * batch.size)});
+    parts.push_back({plan.list_at, list_bytes(batch.size)});
   }
+  if (plan.counter_at) parts.push_back({*plan.counter_at, sizeof(ItemCounter)});
   for (int i = 0, first_block = 0; i < 3; first_block = plan.convert.block_ends[i++]) {
     const int blocks = plan.convert.block_ends[i] - first_block;
     if (blocks == 0) continue;
@@ -134,14 +146,13 @@ BatchParams share_params(BatchParams params, const BatchPlan& plan) {
   return params;
 }
 
-ListParams list_params(BatchParams params, const BatchPlan& plan) {
+BatchParams list_params(BatchParams params, const BatchPlan& plan) {
   params.schedule = plan.list_schedule;
   if (gathers(plan)) params.batch.pages = gathered_pages(params.batch);
-  return {params, plan.attend_list.grid[0] / plan.attend_list.cluster, plan.key_bytes,
-          plan.l2_bytes};
+  return params;
 }
 
-// Goes through the work of every block, as device/batch_schedule.cuh and list_work do.
+// Goes through the work of every block, as the schedules in device/ do.
 class Walk {
  public:
   Walk(const BatchParams& params, const BatchPlan& plan)
@@ -153,7 +164,7 @@ class Walk {
   }
 
   void run() {
-    if (!plan_.list.is_empty()) take_list();
+    if (!plan_.attend_list.is_empty()) take_list();
     if (!plan_.attend_shares.is_empty()) has_fixed_grid(plan_) ? take_fixed_grid() : take_shares();
     for (Request request : requests_) {
       const bool is_left_to_finish =
@@ -180,7 +191,35 @@ class Walk {
     CHECK(work.first_state == first.first_state && work.first_helper == first.first_helper);
   }
 
+  void take_ragged_grid() {
+    const BatchParams params = share_params(params_, plan_);
+    const Request last = requests_.back();
+    const Request margins[] = {margin(params, 0, requests_[0].q_start),
+                               margin(params, 1, last.q_start + last.q_len)};
+    std::vector<Request> parts = requests_;
+    parts.insert(parts.end(), std::begin(margins), std::end(margins));
+    const int tile_rows = params.schedule.tile_rows;
+    std::vector<int> begins = {0};
+    for (Request part : parts) {
+      begins.push_back(begins.back() + round_up(rows_of(params, part), tile_rows));
+    }
+    CHECK(begins.back() <= params.schedule.grid.row_tiles.value() * tile_rows);
+    for (int block = 0; block < plan_.attend_shares.grid[0]; ++block) {
+      RowTile tile = row_tile(params, block);
+      if (tile.first_row >= begins.back()) continue;
+      const int at = std::ranges::upper_bound(begins, tile.first_row) - begins.begin() - 1;
+      tile.first_row -= begins[at];
+      tile.rows = min_of(tile_rows, rows_of(params, parts[at]) - tile.first_row);
+      const Work work = split_work(params, parts[at], tile, params.schedule.grid.splits,
+                                   tile_keys_of(plan_.attend_shares));
+      CHECK(takes_sinks(params, work) == (tile.split == 0 && at < params.batch.size));
+      coverage_.add(work, tile_rows);
+    }
+    for (Request part : margins) coverage_.check(part, true);
+  }
+
   void take_fixed_grid() {
+    if (params_.batch.q_indptr) return take_ragged_grid();
     const BatchParams params = share_params(params_, plan_);
     const ItemGrid& grid = params.schedule.grid;
     for (int block = 0; block < plan_.attend_shares.grid[0]; ++block) {
@@ -218,21 +257,20 @@ class Walk {
   }
 
   void take_list() {
-    const ListParams list = list_params(params_, plan_);
-    const BatchParams& params = list.attention;
+    const BatchParams params = list_params(params_, plan_);
     std::vector<Request> listed = requests_;
     std::erase_if(listed, [&](Request request) { return !goes_to_list(params, request); });
     int64_t total_cost = 0;
-    for (Request request : listed) total_cost += listed_work(list, request).cost();
+    for (Request request : listed) total_cost += listed_work(params, request).cost();
     int items = 0, slots = 0;
     for (Request request : listed) {
-      const UnsplitWork work = listed_work(list, request);
-      const int splits = listed_splits(list, work, total_cost);
-      const ListEntry entry{items, slots, request,
-                            item_grid(params.kv_heads, work, splits, 0, list.l2_bytes)};
+      const UnsplitWork work = listed_work(params, request);
+      const int splits = listed_splits(params, work, total_cost);
+      const ListEntry entry{items, slots, request, listed_grid(params, work, splits)};
       items += work.blocks * splits;
       if (splits > 1) slots += work.blocks * splits;
       CHECK(slots <= params.batch.list_merges);
+      CHECK(items <= params.batch.listing.workers || plan_.counter_at);
       for (int item = entry.first_item; item < items; ++item) {
         take(params, listed_item(params, entry, item, tile_keys_of(plan_.attend_list)),
              plan_.attend_list);
@@ -256,15 +294,15 @@ void check_dearest(const BatchParams& given, const BatchPlan& plan) {
   const int tokens = given.q_len / count;
   const Request last{tokens, given.kv_capacity, count - 1, (count - 1) * tokens};
   if (goes_to_list(given, last)) {
-    const ListParams list = list_params(given, plan);
+    const BatchParams list = list_params(given, plan);
     const UnsplitWork work = listed_work(list, last);
     const int splits = listed_splits(list, work, work.cost() * count);
     const int items = work.blocks * splits;
     CHECK(splits == 1 || int64_t{items} * count <= batch.list_merges);
     const ListEntry entry{items * (count - 1), items * (count - 1), last,
-                          item_grid(given.kv_heads, work, splits, 0, list.l2_bytes)};
+                          listed_grid(list, work, splits)};
     for (int item : {entry.first_item, entry.first_item + items - 1}) {
-      const Work taken = listed_item(list.attention, entry, item, tile_keys_of(plan.attend_list));
+      const Work taken = listed_item(list, entry, item, tile_keys_of(plan.attend_list));
       check_work(given, taken, plan.list_schedule.tile_rows);
       CHECK(splits == 1 || taken.first_state + taken.tile.rows * splits <= batch.states);
     }
@@ -354,7 +392,7 @@ BatchPlan checked_plan(int trial, const BatchShape& shape, BatchProblem& problem
        wishes.splits, int(wishes.merge));
   const BatchPlan plan = plan_attention(problem, gpu, wishes);
   if (shape.tokens == 0) {
-    CHECK(plan.list.is_empty() && plan.attend_shares.is_empty() && plan.finish.is_empty());
+    CHECK(plan.attend_list.is_empty() && plan.attend_shares.is_empty() && plan.finish.is_empty());
     return plan;
   }
   check_launches(problem, plan, gpu, wishes);
@@ -366,7 +404,34 @@ BatchPlan checked_plan(int trial, const BatchShape& shape, BatchProblem& problem
   return plan;
 }
 
+// What a call costs the host is mostly its launches.
+void check_launch_counts() {
+  const auto launches = [](Form form, int requests, int tokens, int extent, int page_size = 16) {
+    const AttentionVariant variant =
+        attention_variant(DType::kBFloat16, DType::kBFloat16, 128, 128, false, false);
+    FakeBatch batch({.variant = variant,
+                     .form = form,
+                     .requests = requests,
+                     .tokens = tokens,
+                     .kv_heads = 8,
+                     .group = 4,
+                     .page_size = page_size,
+                     .extent = extent,
+                     .causal = true},
+                    {});
+    const BatchPlan plan = plan_attention(batch.problem, Gpu{});
+    return !plan.convert.launch.is_empty() + !plan.list.is_empty() + !plan.attend_list.is_empty() +
+           !plan.attend_shares.is_empty() + !plan.finish.is_empty();
+  };
+  CHECK(launches(kRagged, 2, 97, 97, 1) == 1);
+  CHECK(launches(kListByLastPage, 4, 400, 64) == 1);
+  CHECK(launches(kTable, 100, 20000, 64) == 1);
+  CHECK(launches(kTable, 64, 575, 8192) == 2);
+  CHECK(launches(kList, 1, 8192, 8192, 1) == 3);
+}
+
 int main() {
+  check_launch_counts();
   for (int trial = 0; trial < 30000; ++trial) {
     BatchShape shape = any_shape(3);
     const Metadata values = any_metadata(shape);

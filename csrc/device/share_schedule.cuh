@@ -1,36 +1,14 @@
-// How a block finds its work in a batch: in its share of the requests with few rows, or in the list
-// of the others. A tile without rows means that there is no more.
+// How a block finds its work in its share of the requests with few rows. A tile without rows means
+// that there is no more.
 #pragma once
 
-#include "core/work_list.h"
-#include "device/checks.cuh"
-#include "device/memory.cuh"
+#include "core/shares.h"
+#include "device/lanes.cuh"
 
 namespace flashinfer_lite {
 
-// Over this lane and those before it.
-FIL_DEVICE uint32_t running_sum(uint32_t value) {
-  FIL_UNROLL
-  for (unsigned distance = 1; distance < kWarpSize; distance *= 2) {
-    const uint32_t earlier = __shfl_up_sync(kAllLanes, value, distance);
-    if (lane_id() >= distance) value += earlier;
-  }
-  return value;
-}
-
-FIL_DEVICE int first_lane_where(bool condition) {
-  return __ffs(__ballot_sync(kAllLanes, condition)) - 1;
-}
-
 FIL_DEVICE ShareCost sum_over_warp(ShareCost cost) {
   return {__reduce_add_sync(kAllLanes, cost.passes), __reduce_add_sync(kAllLanes, cost.total)};
-}
-
-// Of a batch without q_indptr, before the wait for the previous kernel.
-FIL_DEVICE Request guess_request(const BatchParams& params, int index) {
-  const Request request = load_request(params, index);
-  const int tokens = params.batch.request_tokens;
-  return {tokens, int(uniform(request.kv_len)), index, index * tokens, request.kv_start};
 }
 
 // Every block adds up the whole batch for itself, which is quicker than a kernel that does it once.
@@ -46,11 +24,11 @@ class Shares {
 
   // A barrier must follow, and then start().
   FIL_DEVICE void add_up() const {
-#pragma unroll 1
+    FIL_ROLLED
     for (int chunk = uniform(threadIdx.x / kWarpSize); chunk < chunks(); chunk += kWarps) {
       const int end = min_of((chunk + 1) * chunk_requests(), params_.batch.size);
       ShareCost sum;
-#pragma unroll 1
+      FIL_ROLLED
       for (int first = chunk * chunk_requests(); first < end; first += kWarpSize) {
         const Request request = load_request(params_, first + lane_id());
         state_.requests[threadIdx.x] = request;
@@ -146,28 +124,5 @@ class Shares {
   const BatchParams& params_;
   State& state_;
 };
-
-// The block's next item. A whole warp calls this, after the wait for the kernel that made the list.
-FIL_DEVICE Work take_from_list(const BatchParams& params, int worker, bool is_first, int granule) {
-  const Batch& batch = params.batch;
-  int item = worker;
-  if (!is_first && lane_id() == 0) item = atomicAdd(&batch.list->next_item[blockIdx.y], 1);
-  const int items = batch.list->items;
-  item = uniform(item);
-  const ListEntry* entry = batch.list->entries();
-#pragma unroll 1
-  for (unsigned count = batch.size; count > 1;) {
-    const unsigned step = ceil_div<unsigned>(count, kWarpSize), own = lane_id() * step;
-    const bool has_begun = own < count && own > 0 && entry[own].first_item <= item;
-    const unsigned passed = __popc(__ballot_sync(kAllLanes, has_begun)) * step;
-    entry += passed;
-    count = min_of(step, count - passed);
-  }
-  if (item >= items) return {};
-  const Work work = listed_item(params, *entry, item, granule);
-  if (work.splits > 1 && lane_id() == 0)
-    batch.merges[batch.share_merges + slot_of(*entry, item)] = merge_task(work);
-  return work;
-}
 
 }  // namespace flashinfer_lite

@@ -1,0 +1,39 @@
+// The rows of a batch's output that no work item writes.
+#pragma once
+
+#include "core/batch.h"
+#include "device/epilogue.cuh"
+#include "device/logits.cuh"
+
+namespace flashinfer_lite {
+
+// Threads [first, first + step, ...) share the vectors of tokens that see no key.
+template <int kValueDim>
+FIL_DEVICE void write_without_keys(const BatchParams& params, Request request, bool takes_sinks,
+                                   int first, int step) {
+  constexpr int kRowVectors = kValueDim / kMergeWidth;
+  const int64_t vectors = int64_t{request.q_len} * params.query_heads * kRowVectors;
+  FIL_ROLLED
+  for (int64_t vector = first; vector < vectors; vector += step) {
+    const int row = request.q_start * params.query_heads + vector / kRowVectors;
+    const float sink = load_sink(params, row % params.query_heads, takes_sinks);
+    RowWriter<kValueDim>(params, row, false)
+        .write(vector % kRowVectors * kMergeWidth,
+               sink == -kInfinity ? MergeState{} : MergeState{sink, 1});
+  }
+}
+
+// check(whether q_indptr lies within q) must not return if it does not.
+template <int kValueDim, class Check>
+FIL_DEVICE void write_margins(const BatchParams& params, int first, int step, Check check) {
+  const uint64_t begin = params.batch.q_indptr.at_or(0, 0);
+  const uint64_t end = params.batch.q_indptr.at_or(params.batch.size, params.q_len);
+  check(begin <= end && end <= uint32_t(params.q_len));
+  FIL_ROLLED
+  for (int side = 0; side < 2; ++side) {
+    write_without_keys<kValueDim>(params, margin(params, side, side ? end : begin), false, first,
+                                  step);
+  }
+}
+
+}  // namespace flashinfer_lite
