@@ -190,6 +190,8 @@ class Batch(Attention):
 
     def _plans(self, plans):
         """On few SMs no batch counts as small, so the planner chooses as for a large one."""
+        if self.target == "hopper":  # That kernel has no fixed grid.
+            plans = [plan for plan in plans if plan.get("schedule") != "grid"]
         return super()._plans(plans) + [{"sm_count": 6}] * (self.target == "hopper")
 
     def _whose(self, wrong):

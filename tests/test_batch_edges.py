@@ -205,7 +205,7 @@ def test_nan_in_scratch_has_no_effect(target, kind):
 @pytest.mark.parametrize("plan", [{}, {"pairs": True}], ids=str)
 def test_a_counter_serves_call_after_call_in_the_same_scratch(plan):
     """No kernel sets it beforehand. Few items leave it untouched, and many draw from it."""
-    capacity = Capacity(600, 300, 1600)
+    capacity = Capacity(600, 320, 1600)
     steps = [[(200, 300)] * 3, [(1, 5), (0, 0), (0, 0)], [(500, 9), (90, 200), (3, 3)]] * 2
     problems = [Batch("hopper", step, capacity=capacity) for step in steps]
     with planned(kernel="hopper", sm_count=4, **plan):
