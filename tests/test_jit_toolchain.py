@@ -65,7 +65,8 @@ def test_missing_or_mismatched_nvcc_says_what_to_install(install, monkeypatch):
     with pytest.raises(jit.BuildError, match=r"CUDA 13\.x.*system/bin/nvcc \(CUDA 11\.8\)"):
         toolchain.cuda_toolkit()
     monkeypatch.setattr(torch.version, "cuda", "12.8")
-    with pytest.raises(jit.BuildError, match=r"To get it, install the CUDA 12\.8 toolkit"):
+    install(named="12.2")
+    with pytest.raises(jit.BuildError, match=r"12\.5 or.*CUDA 12\.2.*install the CUDA 12\.8"):
         toolchain.cuda_toolkit()
 
 

@@ -175,11 +175,15 @@ void check_queries(const BatchArguments& in, BatchProblem& problem) {
                   : batch.request_tokens;
 }
 
-// Requests that divide up one tensor or page list leave each other at least their own tokens.
+// Causal requests that divide up one tensor or page list leave each other at least their own
+// tokens.
 int expected_kv_len(const BatchArguments& in, const BatchProblem& problem) {
   const BatchParams& params = problem.params;
-  const int others = in.kv_indptr && params.causal ? params.q_len - problem.expected_q_len : 0;
-  return others < params.kv_capacity ? params.kv_capacity - others : params.kv_capacity;
+  if (!in.kv_indptr || !params.causal) return params.kv_capacity;
+  const int longest = problem.expected_q_len;
+  const int64_t others =
+      min_of<int64_t>(params.q_len - longest, int64_t{max_of(params.batch.size - 1, 0)} * longest);
+  return others < params.kv_capacity ? params.kv_capacity - int(others) : params.kv_capacity;
 }
 
 void check_masks(const BatchArguments& in, BatchParams& params) {

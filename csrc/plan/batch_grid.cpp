@@ -5,8 +5,8 @@
 namespace flashinfer_lite {
 
 std::optional<UnsplitWork> fixed_grid_work(const BatchProblem& problem, AttentionVariant kernel) {
-  constexpr int kMostRaggedRows = 1
-                                  << 20;  // Far more than it could pay for, and safe from overflow.
+  // Far more than it could pay for, and safe from overflow.
+  constexpr int kMostRaggedRows = 1 << 20;
   const BatchParams& params = problem.params;
   const Batch& batch = params.batch;
   const int tile_rows = warp_tiling(kernel).rows(), slices = value_slices(kernel);

@@ -9,18 +9,24 @@ namespace {
 // Up to here, the most that splits could save is what the kernel that merges them costs.
 constexpr int kLongestWholeKeys = 1024;
 
-// The next two are a request's rows on average. Pairs of blocks halve the traffic from L2, but pad
-// rows further.
+// Of a request on average. Pairs of blocks halve the traffic from L2, but pad rows further.
 constexpr int kFewestPairRows = 512;
-// Pages too short for the copy engine slow the kernel by a sixth. Gathering them costs less.
-constexpr int kFewestGatherRows = 4096;
 
 // Converted K and V go to scratch memory with room for every key that the metadata could name.
-// Past this, and past one key for each query, they stay where they are.
+// Past this, and past one key for each query, the warp kernel serves.
 constexpr int kMostConvertedBytes = 512 << 20;
 
 bool has_mean_rows(const BatchParams& params, int rows) {
   return rows_of(params, {params.q_len}) >= int64_t{rows} * params.batch.size;
+}
+
+// Pages too short for the copy engine slow the kernel by a sixth, and where so many rows read each
+// key, gathering them costs less. The copies take no more memory than the queries and the output.
+bool earns_gathering(const BatchParams& params) {
+  constexpr int kFewestRows = 4096;
+  return box_keys(params, kGroupSize) == 0 && params.window_left < 0 &&
+         has_mean_rows(params, kFewestRows) &&
+         nameable_keys(params.batch) <= rows_of(params, {params.q_len});
 }
 
 int64_t most_items(const BatchParams& params, int tile_rows) {
@@ -89,23 +95,16 @@ KernelChoices list_kernels(const BatchProblem& problem, const Gpu& gpu, KernelCh
       params.batch.size == 0) {
     return on_warps();
   }
-  const auto has_room = [&] {
-    const int64_t bytes_a_key = int64_t{params.kv_heads} * 2 * (variant.qk_dim() + variant.v_dim());
-    return nameable_keys(params.batch) <=
-           max_of<int64_t>(kMostConvertedBytes / bytes_a_key, params.q_len);
-  };
   KernelChoices kernels = hopper_kernels(variant);
-  if (!kernels.converts()) {
-    const bool gathers = box_keys(params, kGroupSize) == 0 && params.window_left < 0 &&
-                         has_mean_rows(params, kFewestGatherRows) && has_room();
-    return gathers ? gathering_kernels(variant) : kernels;
-  }
+  if (!kernels.converts()) return earns_gathering(params) ? gathering_kernels(variant) : kernels;
   // K and V share their pages, so either both leave a table behind or neither does.
   if (params.batch.pages.table && !kernels.conversion.k) return on_warps();
   kernels.conversion.v |= bool(params.batch.pages.table);
   const bool earns_conversion =
       wish == KernelChoice::kHopper || has_mean_rows(params, kHopperRows + 1);
-  return earns_conversion && has_room() ? kernels : on_warps();
+  const int64_t bytes_a_key = int64_t{params.kv_heads} * 2 * (variant.qk_dim() + variant.v_dim());
+  const int64_t most_keys = max_of<int64_t>(kMostConvertedBytes / bytes_a_key, params.q_len);
+  return earns_conversion && nameable_keys(params.batch) <= most_keys ? kernels : on_warps();
 }
 
 void plan_list(BatchProblem& problem, const KernelChoices& kernels, const Gpu& gpu,
@@ -122,9 +121,7 @@ void plan_list(BatchProblem& problem, const KernelChoices& kernels, const Gpu& g
   plan.attend_list.grid[0] = workers * plan.attend_list.cluster;
   batch.list_merges = may_split ? kListWaves * workers : 0;
   batch.listing = {workers, key_bytes(kernel), gpu.l2_bytes, batch.listing.by_each_block};
-  if (!batch.listing.by_each_block || may_split || items > workers) {
-    plan.counter_at = plan.scratch.reserve(sizeof(ItemCounter));
-  }
+  if (items > workers) plan.counter_at = plan.scratch.reserve(sizeof(ItemCounter));
   if (batch.listing.by_each_block) return;
   plan.list = {.variant = steps_key(kernel),
                .kernel = kListWork,

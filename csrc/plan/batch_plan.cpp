@@ -22,12 +22,14 @@ bool is_small(const BatchProblem& problem, const Gpu& gpu) {
   return tiles <= gpu.sm_count && tiles * keys * key_bytes(problem.variant) <= most_bytes;
 }
 
-// Finding and merging shares takes about 3 us. That buys nothing if there is a single request, or
-// if no request can hold up a block for long. Keys that tiles share come twice as fast, from L2.
+// Finding and merging shares takes about 3 us. That buys nothing if a single request has all
+// tiles, or if no request can hold up a block for long. Keys that tiles share come twice as fast,
+// from L2.
 bool suits_fixed_grid(const BatchProblem& problem, const UnsplitWork& work, const Gpu& gpu) {
   const int64_t most_block_bytes = problem.expected_rows() > kMostShareRows ? 1 << 20 : 512 << 10;
   const int64_t splits = max_of(gpu.sm_count / work.blocks, 1);
-  return problem.params.batch.size == 1 ||
+  const Batch& batch = problem.params.batch;
+  return (batch.size == 1 && !batch.q_indptr) ||
          int64_t{work.longest_keys} * work.key_bytes <= splits * most_block_bytes;
 }
 
@@ -102,17 +104,22 @@ KernelChoices plan_many_rows(BatchProblem& problem, const Gpu& gpu, const PlanWi
 bool has_few_rows(const BatchProblem& problem, const Gpu& gpu, KernelChoice wish) {
   const int rows = problem.expected_rows();
   if (is_mla(problem.variant)) return false;
-  if (wish == KernelChoice::kAny && rows > kMostShareRows) return is_small(problem, gpu);
+  const auto on_hopper = [&] {
+    return list_kernels(problem, gpu, wish).attend.family == Family::kHopper;
+  };
+  if (wish == KernelChoice::kAny && rows > kMostShareRows) {
+    if (!is_small(problem, gpu)) return false;
+    // Where that would come to shares, the Hopper kernel is as quick to start.
+    const auto work = fixed_grid_work(problem, warp_kernels(problem.variant, kFewRows, gpu).attend);
+    return (work && suits_fixed_grid(problem, *work, gpu)) || !on_hopper();
+  }
   // Shares take two tiles of rows in two blocks, which makes each of many starts twice as dear.
   const BatchParams& params = problem.params;
   const bool has_many_starts = wish == KernelChoice::kAny && rows > kFewRows &&
                                int64_t{params.batch.size} * params.kv_heads > 2 * gpu.sm_count &&
                                params.batch.size <= kMostOwnRequests;
   const bool prefers_hopper = wish == KernelChoice::kHopper || has_many_starts;
-  if (prefers_hopper && list_kernels(problem, gpu, wish).attend.family == Family::kHopper) {
-    return false;
-  }
-  return rows <= kMostShareRows;
+  return rows <= kMostShareRows && !(prefers_hopper && on_hopper());
 }
 
 KernelChoices plan_schedule(BatchProblem& problem, const Gpu& gpu, const PlanWishes& wishes,
@@ -143,6 +150,10 @@ void plan_finish(BatchProblem& problem, const Gpu& gpu, BatchPlan& plan) {
   batch.states = batch.first_list_state + batch.list_merges * plan.list_schedule.tile_rows;
   plan.scratch.reserve_states(batch.states, v_dim);
   plan.merges_at = plan.scratch.reserve(merges * sizeof(MergeTask));
+  // Splits make more items, and so may bad metadata that only this kernel will report.
+  if (!plan.attend_list.is_empty() && !plan.counter_at) {
+    plan.counter_at = plan.scratch.reserve(sizeof(ItemCounter));
+  }
 
   // A tile is merged by a block for each split, or by several if it is wide. More than four would
   // not all be resident at once.

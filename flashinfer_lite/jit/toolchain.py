@@ -14,6 +14,8 @@ import ninja
 from .errors import BuildError
 from .recipes import cuda_release
 
+_OLDEST_CUDA = (12, 5)  # For cudaGetDriverEntryPointByVersion and 128-bit atomics.
+
 
 @dataclass(frozen=True)
 class Toolkit:
@@ -64,7 +66,7 @@ def cuda_toolkit() -> Toolkit:
         toolkit = _describe(nvcc)
         if toolkit is None:
             continue
-        if toolkit.release[0] != major:
+        if toolkit.release[0] != major or toolkit.release < _OLDEST_CUDA:
             mismatched.append(str(toolkit))
         elif toolkit.release[1] == minor or nvcc == preferred:
             return toolkit
@@ -77,8 +79,9 @@ def cuda_toolkit() -> Toolkit:
         package = f"cuda-toolkit[nvcc,nvvm,crt,cccl,cudart]=={major}.{minor}.*"
         advice = f'run `pip install "{package}"`, or {advice}'
     found = ", ".join(dict.fromkeys(mismatched)) or "none"
+    needed = "{}.{} or a later 12.x".format(*_OLDEST_CUDA) if major == 12 else f"{major}.x"
     raise BuildError(
-        f"This torch needs nvcc from CUDA {major}.x, but found {found}. To get it, {advice}."
+        f"This torch needs nvcc from CUDA {needed}, but found {found}. To get it, {advice}."
     )
 
 

@@ -69,7 +69,7 @@ void check_launches(const BatchProblem& problem, const BatchPlan& plan, const Gp
   }
   if (lists) {
     CHECK(plan.attend_list.grid[0] == batch.listing.workers * plan.attend_list.cluster);
-    CHECK(lists_itself || plan.counter_at);
+    CHECK(plan.finish.is_empty() || plan.counter_at);
     check_attend(plan.attend_list, plan.list_schedule, gpu);
     CHECK(kernel_of(plan.attend_list).family > Family::kWarpRows16);
   }
@@ -404,22 +404,39 @@ BatchPlan checked_plan(int trial, const BatchShape& shape, BatchProblem& problem
   return plan;
 }
 
+BatchPlan llama_plan(Form form, int requests, int tokens, int extent, int page_size = 16,
+                     std::optional<int64_t> max_q_len = {}) {
+  const AttentionVariant variant =
+      attention_variant(DType::kBFloat16, DType::kBFloat16, 128, 128, false, false);
+  FakeBatch batch({.variant = variant,
+                   .form = form,
+                   .requests = requests,
+                   .tokens = tokens,
+                   .kv_heads = 8,
+                   .group = 4,
+                   .page_size = page_size,
+                   .extent = extent,
+                   .max_q_len = max_q_len,
+                   .causal = true},
+                  {});
+  return plan_attention(batch.problem, Gpu{});
+}
+
+// Tokens that pad q for a graph are no reason to leave long keys to few blocks.
+void check_padded_queries() {
+  CHECK(!has_fixed_grid(llama_plan(kTable, 1, 16, 8192, 16, 1)));
+  CHECK(!llama_plan(kList, 2, 8192, 562, 16, 64).finish.is_empty());
+}
+
+void check_memory_of_gathering() {
+  CHECK(gathers(llama_plan(kList, 1, 1024, 4096, 1)));
+  CHECK(!gathers(llama_plan(kList, 1, 1024, 131072, 1)));
+}
+
 // What a call costs the host is mostly its launches.
 void check_launch_counts() {
-  const auto launches = [](Form form, int requests, int tokens, int extent, int page_size = 16) {
-    const AttentionVariant variant =
-        attention_variant(DType::kBFloat16, DType::kBFloat16, 128, 128, false, false);
-    FakeBatch batch({.variant = variant,
-                     .form = form,
-                     .requests = requests,
-                     .tokens = tokens,
-                     .kv_heads = 8,
-                     .group = 4,
-                     .page_size = page_size,
-                     .extent = extent,
-                     .causal = true},
-                    {});
-    const BatchPlan plan = plan_attention(batch.problem, Gpu{});
+  const auto launches = [](auto... shape) {
+    const BatchPlan plan = llama_plan(shape...);
     return !plan.convert.launch.is_empty() + !plan.list.is_empty() + !plan.attend_list.is_empty() +
            !plan.attend_shares.is_empty() + !plan.finish.is_empty();
   };
@@ -432,6 +449,8 @@ void check_launch_counts() {
 
 int main() {
   check_launch_counts();
+  check_padded_queries();
+  check_memory_of_gathering();
   for (int trial = 0; trial < 30000; ++trial) {
     BatchShape shape = any_shape(3);
     const Metadata values = any_metadata(shape);
