@@ -28,7 +28,7 @@ from .prefill import (
     single_prefill_with_kv_cache_return_lse,
 )
 
-__version__ = "0.2.0"
+__version__ = "0.2.1"
 
 __all__ = [
     "BatchDecodeWithPagedKVCacheWrapper",

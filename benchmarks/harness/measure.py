@@ -21,7 +21,8 @@ GRAPH_MS = 2  # Long enough that launching the graph is about 0.2% of a replay.
 SAMPLING_MS = 10  # For each contender and measure, within the bounds below.
 MOST_REPLAYS, MOST_ISOLATED_CALLS = 9, 15
 HOST_BURST, HOST_SAMPLES = 200, 41
-WALL_SAMPLING_MS = 600
+# A model's steps vary by a few percent with the GPU's power, which is more than back ends differ.
+WALL_SAMPLING_MS, MOST_WALL_SAMPLES = 900, 33
 POOL_BYTES = 5 << 30
 
 
@@ -69,7 +70,7 @@ class Session:
             self._take_turns("host", timers, max(HOST_SAMPLES, self._min_samples))
         elif clock == "wall" and ready:
             timers = [(r, HostTimer(call, 1, c.calls)) for c, r, call in ready]
-            rounds = self._samples(min(check_ms), MOST_REPLAYS, WALL_SAMPLING_MS)
+            rounds = self._samples(min(check_ms), MOST_WALL_SAMPLES, WALL_SAMPLING_MS)
             self._take_turns("host", timers, rounds)
         else:
             for _, result, call in ready:
