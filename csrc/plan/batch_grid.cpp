@@ -24,7 +24,7 @@ std::optional<UnsplitWork> fixed_grid_work(const BatchProblem& problem, Attentio
       min_of((rows + most_padding) / tile_rows, params.q_len * ceil_div(group, tile_rows));
   const int keys =
       request_keys(params, {min_of(tile_rows, params.q_len), problem.expected_kv_len}).size();
-  return {{tiles, tiles * params.kv_heads * slices, keys, keys, key_bytes(kernel)}};
+  return {{tiles, tiles * params.kv_heads * slices, keys, 0, key_bytes(kernel)}};
 }
 
 void plan_fixed_grid(BatchParams& params, AttentionVariant kernel, const UnsplitWork& work,

@@ -31,9 +31,10 @@ inline Splitting split_for_bandwidth(const UnsplitWork& work, const WarpTiling& 
   int splits = splits_over(gpu.sm_count);
   // The merge kernel's blocks crowd onto whichever SMs are idle, so a few idle ones are worst. Half
   // of them saturate memory too, unless they also widen fp8, and leave room to start the next call.
+  // Blocks that may have no keys are no sure half.
   const int half = splits_over(gpu.sm_count / 2);
   const int64_t bytes = int64_t{keys} * work.key_bytes * work.blocks;
-  if (gpu.has_pdl() && splits * work.blocks < gpu.sm_count &&
+  if (gpu.has_pdl() && work.shortest_keys > 0 && splits * work.blocks < gpu.sm_count &&
       9 * half * work.blocks >= 4 * gpu.sm_count &&
       bytes <= (tiling.kv_bytes == 2 ? kHalfGpuBytes : kHalfGpuBytes / 12)) {
     splits = half;

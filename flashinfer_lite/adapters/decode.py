@@ -111,9 +111,10 @@ def trtllm_batch_decode_with_kv_cache(
     block_tables = as_indices("block_tables", block_tables)
     seq_lens = as_indices("seq_lens", seq_lens)
     if cum_seq_lens_q is None and q_len_per_req is not None:
-        check_count("q_len_per_req", q_len_per_req)
-        rows = query.shape[0] if isinstance(query, Tensor) and query.ndim == 3 else None
-        if rows != seq_lens.numel() * q_len_per_req:
+        if type(q_len_per_req) is not int:
+            check_count("q_len_per_req", q_len_per_req)
+        shape: tuple[int, ...] = query.shape if isinstance(query, Tensor) else ()
+        if len(shape) != 3 or shape[0] != seq_lens.numel() * q_len_per_req:
             raise ValueError(
                 f"query is {shown(query)}; expected [{seq_lens.numel()} * {q_len_per_req}, heads, "
                 "head_dim], for the length of seq_lens times q_len_per_req"
