@@ -29,11 +29,6 @@ bool earns_gathering(const BatchParams& params) {
          nameable_keys(params.batch) <= rows_of(params, {params.q_len});
 }
 
-int64_t most_items(const BatchParams& params, int tile_rows) {
-  const int64_t tiles = rows_of(params, {params.q_len}) / tile_rows;
-  return (tiles + min_of(params.batch.size, params.q_len)) * params.kv_heads;
-}
-
 // Half a block's rows, one block's, or those of a pair of blocks that share their loads.
 int hopper_tile_rows(const BatchProblem& problem, bool may_split, const Gpu& gpu,
                      const PlanWishes& wishes) {
@@ -85,6 +80,11 @@ int plan_warp_list(AttentionVariant kernel, const Gpu& gpu, BatchPlan& plan) {
 
 }  // namespace
 
+int64_t most_items(const BatchParams& params, int tile_rows) {
+  const int64_t tiles = rows_of(params, {params.q_len}) / tile_rows;
+  return (tiles + min_of(params.batch.size, params.q_len)) * params.kv_heads;
+}
+
 KernelChoices list_kernels(const BatchProblem& problem, const Gpu& gpu, KernelChoice wish) {
   const AttentionVariant variant = problem.variant;
   const BatchParams& params = problem.params;
@@ -115,13 +115,16 @@ void plan_list(BatchProblem& problem, const KernelChoices& kernels, const Gpu& g
   int workers = kernel.family == Family::kHopper
                     ? plan_hopper_list(problem, kernels, may_split, gpu, wishes, plan)
                     : plan_warp_list(kernel, gpu, plan);
-  const int64_t items = most_items(problem.params, plan.list_schedule.tile_rows);
-  if (!may_split) workers = int(clamp_to<int64_t>(items, 1, workers));
+  if (!may_split) {
+    const int64_t items = most_items(problem.params, plan.list_schedule.tile_rows);
+    workers = int(clamp_to<int64_t>(items, 1, workers));
+  }
   plan.attend_list.variant = key_of(kernel);
   plan.attend_list.grid[0] = workers * plan.attend_list.cluster;
   batch.list_merges = may_split ? kListWaves * workers : 0;
-  batch.listing = {workers, key_bytes(kernel), gpu.l2_bytes, batch.listing.by_each_block};
-  if (items > workers) plan.counter_at = plan.scratch.reserve(sizeof(ItemCounter));
+  batch.listing.workers = workers;
+  batch.listing.key_bytes = key_bytes(kernel);
+  batch.listing.l2_bytes = gpu.l2_bytes;
   if (batch.listing.by_each_block) return;
   plan.list = {.variant = steps_key(kernel),
                .kernel = kListWork,

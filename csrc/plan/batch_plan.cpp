@@ -37,12 +37,12 @@ KernelChoices plan_few_rows(BatchProblem& problem, const Gpu& gpu, const PlanWis
                             BatchPlan& plan) {
   const int rows = problem.expected_rows();
   const KernelChoices kernels = warp_kernels(problem.variant, min_of(rows, kFewRows), gpu);
-  problem.params.batch.share.most_rows = kMaxExtent;
   const auto work = fixed_grid_work(problem, kernels.attend);
   if (work && wishes.schedule != ScheduleChoice::kShares &&
       (suits_fixed_grid(problem, *work, gpu) || wishes.splits > 0)) {
     plan_fixed_grid(problem.params, kernels.attend, *work, gpu, wishes, plan);
   } else {
+    problem.params.batch.share.most_rows = kMaxExtent;
     plan_warp_shares(problem, kernels.attend, rows <= kMostShareRows ? rows : kFewRows, gpu, plan);
   }
   return kernels;
@@ -143,6 +143,14 @@ void plan_kernels(BatchProblem& problem, const Gpu& gpu, const PlanWishes& wishe
   }
 }
 
+// With a last kernel there may be more items than the shapes say: splits, or those of bad metadata
+// that only it will report.
+bool needs_counter(const BatchParams& params, const BatchPlan& plan) {
+  return !plan.attend_list.is_empty() &&
+         (params.batch.has_last_kernel ||
+          most_items(params, plan.list_schedule.tile_rows) > params.batch.listing.workers);
+}
+
 void plan_finish(BatchProblem& problem, const Gpu& gpu, BatchPlan& plan) {
   Batch& batch = problem.params.batch;
   const int v_dim = problem.variant.v_dim(), merges = batch.share_merges + batch.list_merges;
@@ -150,10 +158,6 @@ void plan_finish(BatchProblem& problem, const Gpu& gpu, BatchPlan& plan) {
   batch.states = batch.first_list_state + batch.list_merges * plan.list_schedule.tile_rows;
   plan.scratch.reserve_states(batch.states, v_dim);
   plan.merges_at = plan.scratch.reserve(merges * sizeof(MergeTask));
-  // Splits make more items, and so may bad metadata that only this kernel will report.
-  if (!plan.attend_list.is_empty() && !plan.counter_at) {
-    plan.counter_at = plan.scratch.reserve(sizeof(ItemCounter));
-  }
 
   // A tile is merged by a block for each split, or by several if it is wide. More than four would
   // not all be resident at once.
@@ -181,6 +185,7 @@ BatchPlan plan_attention(BatchProblem& problem, const Gpu& gpu, const PlanWishes
       plan.attend_shares.kernel == kAttendFixedGrid ||
       (batch.listing.by_each_block && batch.list_merges + batch.share_merges == 0);
   if (!finishes_itself) plan_finish(problem, gpu, plan);
+  if (needs_counter(params, plan)) plan.counter_at = plan.scratch.reserve(sizeof(ItemCounter));
   return plan;
 }
 

@@ -23,6 +23,8 @@ void plan_warp_shares(BatchProblem& problem, AttentionVariant kernel, int rows, 
                       BatchPlan& plan);
 void plan_hopper_mla(BatchProblem& problem, const Gpu& gpu, BatchPlan& plan);
 
+// That a list can have before any is split.
+int64_t most_items(const BatchParams& params, int tile_rows);
 KernelChoices list_kernels(const BatchProblem& problem, const Gpu& gpu, KernelChoice wish);
 // The Hopper kernel, after the convert kernel has merely copied K and V out of their pages.
 inline KernelChoices gathering_kernels(AttentionVariant variant) {

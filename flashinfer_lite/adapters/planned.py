@@ -153,7 +153,7 @@ class AttentionWrapper(Wrapper):
         binding: Any = _native
         if is_dynamo_compiling() or is_exporting():
             # An int that changes from plan to plan would have the graph compiled again for each.
-            binding, max_q_len, rows = _ops, None, None
+            binding, max_q_len = _ops, None
             if q_indptr is None:
                 rows = (last_page_len if kv_lens is None else kv_lens).numel() * self._q_len_per_req
         k, v = self._as_planned(q, k, v, shapes, rows)
