@@ -20,13 +20,16 @@ import torch
 
 CACHE = Path(os.environ.get("FLASHINFER_LITE_PEER_CACHE", Path(__file__).parents[1] / ".cache"))
 NO_MASK, CAUSAL_MASK, CUSTOM_MASK = range(3)  # FlashInfer's MaskMode
+WITHOUT_OPTIONS = ("norm", "rope", "page", "quantization", "sampling", "topk")
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
 
 
 @dataclass(frozen=True)
 class Module:
     """One JIT module, and the part of it that a call needs."""
 
-    kind: str  # "norm", "xqa", "[batch_]decode", or "[batch_|mla_]" before "fa2" or "fa3"
+    # One of the two lists above, "xqa", "[batch_]decode", or "[batch_|mla_]" before "fa2" or "fa3".
+    kind: str
     dtype: torch.dtype | None = None
     kv_dtype: torch.dtype | None = None
     head_dims: tuple[int, int] = (0, 0)
@@ -41,8 +44,10 @@ class Module:
         jit = load().jit
         family, _, backend = self.kind.rpartition("_")
         dtypes = (self.dtype, self.kv_dtype, self.dtype)
-        if self.kind == "norm":
-            return jit.norm.gen_norm_module()
+        if self.kind in WITHOUT_OPTIONS:
+            return getattr(getattr(jit, self.kind), f"gen_{self.kind}_module")()
+        if self.kind in ACTIVATIONS:
+            return jit.activation.gen_act_and_mul_module(self.kind)
         if self.kind == "xqa":
             shape = (self.page_size, self.head_dims[0], self.group)
             return jit.xqa.gen_xqa_module(*dtypes[:2], *shape, self.window, self.dtype)
