@@ -5,6 +5,7 @@ Importing compiles nothing and does not initialise CUDA: each kernel is built on
 
 __version__ = "0.3.0"  # Before the imports, since the names of the torch operators hold it.
 
+from .activation import gelu_and_mul, gelu_tanh_and_mul, silu_and_mul
 from .batch import batch_attention
 from .cascade import merge_state, merge_state_in_place, merge_states
 from .decode import (
@@ -23,11 +24,31 @@ from .norm import (
     rmsnorm,
     rmsnorm_quant,
 )
+from .page import (
+    append_paged_kv_cache,
+    append_paged_mla_kv_cache,
+    get_batch_indices_positions,
+    get_seq_lens,
+)
 from .prefill import (
     BatchPrefillWithPagedKVCacheWrapper,
     BatchPrefillWithRaggedKVCacheWrapper,
     single_prefill_with_kv_cache,
     single_prefill_with_kv_cache_return_lse,
+)
+from .quantization import packbits, segment_packbits
+from .rope import (
+    apply_llama31_rope,
+    apply_llama31_rope_inplace,
+    apply_llama31_rope_pos_ids,
+    apply_llama31_rope_pos_ids_inplace,
+    apply_rope,
+    apply_rope_inplace,
+    apply_rope_pos_ids,
+    apply_rope_pos_ids_inplace,
+    apply_rope_with_cos_sin_cache,
+    apply_rope_with_cos_sin_cache_inplace,
+    rope_append,
 )
 from .warmup import warm_up
 
@@ -37,19 +58,39 @@ __all__ = [
     "BatchPrefillWithPagedKVCacheWrapper",
     "BatchPrefillWithRaggedKVCacheWrapper",
     "CUDAGraphBatchDecodeWithPagedKVCacheWrapper",
+    "append_paged_kv_cache",
+    "append_paged_mla_kv_cache",
+    "apply_llama31_rope",
+    "apply_llama31_rope_inplace",
+    "apply_llama31_rope_pos_ids",
+    "apply_llama31_rope_pos_ids_inplace",
+    "apply_rope",
+    "apply_rope_inplace",
+    "apply_rope_pos_ids",
+    "apply_rope_pos_ids_inplace",
+    "apply_rope_with_cos_sin_cache",
+    "apply_rope_with_cos_sin_cache_inplace",
     "batch_attention",
     "fused_add_rmsnorm",
     "fused_add_rmsnorm_quant",
+    "gelu_and_mul",
+    "gelu_tanh_and_mul",
     "gemma_fused_add_rmsnorm",
     "gemma_rmsnorm",
+    "get_batch_indices_positions",
+    "get_seq_lens",
     "layernorm",
     "layernorm_quant",
     "merge_state",
     "merge_state_in_place",
     "merge_states",
     "mla_attention",
+    "packbits",
     "rmsnorm",
     "rmsnorm_quant",
+    "rope_append",
+    "segment_packbits",
+    "silu_and_mul",
     "single_decode_with_kv_cache",
     "single_prefill_with_kv_cache",
     "single_prefill_with_kv_cache_return_lse",

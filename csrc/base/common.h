@@ -38,6 +38,8 @@ FIL_HOST_DEVICE constexpr bool is_16_bit(DType type) {
   return type == DType::kFloat16 || type == DType::kBFloat16;
 }
 
+FIL_HOST_DEVICE constexpr bool is_float(DType type) { return type <= DType::kE5M2; }
+
 FIL_HOST_DEVICE constexpr int bytes_of(DType type) {
   if (type == DType::kInt64) return 8;
   if (type == DType::kFloat32 || type == DType::kInt32) return 4;

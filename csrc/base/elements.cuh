@@ -27,6 +27,12 @@ using Element = std::conditional_t<
     std::conditional_t<kType == DType::kBFloat16, __nv_bfloat16,
                        std::conditional_t<kType == DType::kFloat32, float, uint8_t>>>;
 
+// kCount elements as whole words where they fill one. A conditional load of 16-bit elements would
+// be followed by instructions that merge them, and so wait for it.
+template <DType kType, int kCount, int kBytes = kCount * bytes_of(kType)>
+using Packed = std::conditional_t<kBytes % 4 == 0, Vector<uint32_t, kBytes / 4>,
+                                  Vector<Element<kType>, kCount>>;
+
 // Two 16-bit elements in one register, the first in its low half.
 template <DType kType>
 using Pair = std::conditional_t<kType == DType::kFloat16, __half2, __nv_bfloat162>;
@@ -103,6 +109,11 @@ FIL_DEVICE Vector<float, kCount> to_floats(const Vector<Element<kType>, kCount>&
     for (int i = 0; i < kCount; ++i) floats[i] = float(elements[i]);
   }
   return floats;
+}
+
+template <DType kType, int kCount>
+FIL_DEVICE Vector<float, kCount> unpack_floats(const Packed<kType, kCount>& packed) {
+  return to_floats<kType>(bits_as<Vector<Element<kType>, kCount>>(packed));
 }
 
 template <DType kType, int kCount>

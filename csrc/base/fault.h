@@ -18,12 +18,18 @@ enum class IndexArgument : uint32_t {
   kPageIndices,
   kMaskIndptr,
   kTreeMask,
+  // From here on, a fault belongs to an entry and not to a request.
+  kSlots,
+  kPositions,
+  kBatchIndices,
+  kKvIndices,
+  kIndptr,
 };
 
 // `value`, at `entry` of the argument's last axis, should have been from `low` to `high`.
 struct alignas(16) Fault {
-  IndexArgument argument : 4;
-  uint32_t request : 28;
+  IndexArgument argument : 5;
+  uint32_t request : 27;
   int entry;
   int64_t value, low, high;
 
@@ -47,14 +53,9 @@ struct FaultSearch {
   FIL_HOST_DEVICE int read(IndexArgument argument, const Indices& indices, int entry, int low,
                            int high, int when_absent = 0) {
     if (!indices) return when_absent;
-    const int64_t value = signed_at(indices, entry);
+    const int64_t value = indices.signed_at(entry);
     expect(argument, entry, value, low, high);
     return fault.is_found() ? low : int(value);
-  }
-
-  static FIL_HOST_DEVICE int64_t signed_at(const Indices& indices, int entry) {
-    const Index index = indices.at_or(entry, 0);
-    return indices.is_int64 ? int64_t(uint64_t{index}) : int32_t(index.low);
   }
 };
 

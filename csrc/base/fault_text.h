@@ -10,8 +10,9 @@ namespace flashinfer_lite {
 inline std::string describe(const Fault& fault) {
   using enum IndexArgument;
   constexpr const char* kNames[] = {
-      "",        "kv_len",        "q_indptr",     "kv_indptr",    "kv_starts",   "kv_ends",
-      "kv_lens", "last_page_len", "block_tables", "page_indices", "mask_indptr", "tree_mask"};
+      "",        "kv_len",        "q_indptr",      "kv_indptr",    "kv_starts",   "kv_ends",
+      "kv_lens", "last_page_len", "block_tables",  "page_indices", "mask_indptr", "tree_mask",
+      "slots",   "positions",     "batch_indices", "kv_indices",   "indptr"};
   std::ostringstream text;
   text << kNames[int(fault.argument)];
   if (fault.argument == kTreeMask) {
@@ -25,7 +26,7 @@ inline std::string describe(const Fault& fault) {
     text << '[' << fault.entry << ']';
   }
   text << " is " << fault.value;
-  if (fault.argument != kKvLen) text << " in request " << fault.request;
+  if (fault.argument != kKvLen && fault.argument < kSlots) text << " in request " << fault.request;
   text << "; expected " << fault.low << " to " << fault.high;
   return text.str();
 }

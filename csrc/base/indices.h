@@ -34,6 +34,27 @@ struct Indices {
     if (is_int64) value.high = words[1];
     return value;
   }
+
+  FIL_HOST_DEVICE int64_t with_sign(Index value) const {
+    return is_int64 ? int64_t(uint64_t{value}) : int32_t(value.low);
+  }
+
+  FIL_HOST_DEVICE int64_t signed_at(uint32_t index) const { return with_sign(at_or(index, 0)); }
+};
+
+// int32 or int64 that a kernel writes.
+struct IndexOutput {
+  void* data = nullptr;
+  int64_t stride = 0;  // In elements.
+  bool is_int64 = false;
+
+  FIL_HOST_DEVICE void store(int64_t index, int64_t value) const {
+    if (is_int64) {
+      static_cast<int64_t*>(data)[index * stride] = value;
+    } else {
+      static_cast<int32_t*>(data)[index * stride] = int32_t(value);
+    }
+  }
 };
 
 }  // namespace flashinfer_lite

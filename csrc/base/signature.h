@@ -9,7 +9,7 @@
 // first argument must be a tensor, and all others must be on its device. Python reads the same
 // text for the torch schema (flashinfer_lite/_signatures.py), so no other macro may wrap it.
 //
-// An optional output is a result: it is allocated if it was not given, and it is returned. A Bool
+// An optional Output is a result: it is allocated if it was not given, and it is returned. A Bool
 // named `return_x` makes both depend on itself for the result x. One named `enable_pdl` turns
 // programmatic dependent launch off.
 #pragma once

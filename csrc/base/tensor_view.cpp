@@ -135,6 +135,37 @@ int check_per_head(const TensorView& tensor, int heads) {
   return int(tensor.stride(0));
 }
 
+KvAxes check_layout(std::string_view layout) {
+  if (layout == "NHD") return {-3, -2};
+  if (layout == "HND") return {-2, -3};
+  fail("kv_layout is '", layout, "'; expected 'NHD' or 'HND'");
+}
+
+Indices check_indices(const TensorView& tensor) {
+  check_dtype(tensor, {DType::kInt32, DType::kInt64});
+  if (tensor.elements() == 0) return {};
+  const int64_t stride = tensor.rank() > 0 ? tensor.byte_stride(tensor.rank() - 1) : 0;
+  if (stride > INT32_MAX) {
+    fail(tensor.name, " has strides ", tensor.strides, "; expected the last under 2^31 bytes");
+  }
+  return {static_cast<const char*>(tensor.data), int(stride), tensor.dtype == DType::kInt64};
+}
+
+Indices check_indices(const TensorView& tensor, int64_t count) {
+  if (!tensor) return {};
+  const Indices indices = check_indices(tensor);
+  check_shape(tensor, {count});
+  return indices;
+}
+
+Indptr check_indptr(const TensorView& tensor) {
+  const Indices offsets = check_indices(tensor);
+  if (tensor.rank() != 1 || tensor.sizes[0] == 0 || tensor.sizes[0] > INT_MAX) {
+    fail(tensor.name, " has shape ", tensor.sizes, "; expected [requests + 1]");
+  }
+  return {offsets, int(tensor.sizes[0] - 1)};
+}
+
 DeviceFactor check_device_factor(const TensorView& tensor, int query_heads, int kv_heads) {
   check_dtype(tensor, {DType::kFloat32});
   DeviceFactor factor{static_cast<const float*>(tensor.data)};
@@ -147,6 +178,19 @@ DeviceFactor check_device_factor(const TensorView& tensor, int query_heads, int 
     fail(tensor.name, " has shape ", tensor.sizes, "; expected one element");
   }
   return factor;
+}
+
+void check_quant_scale(const ScaleArgument& scale, int kv_heads) {
+  if (scale.tensor) {
+    check_device_factor(scale.tensor, 0, kv_heads);
+  } else if (scale && check_finite(scale.name, scale.value) == 0) {
+    fail(scale.name, " is ", scale.value, "; expected a float that is not 0");
+  }
+}
+
+float check_eps(double eps) {
+  if (check_finite("eps", eps) < 0) fail("eps is ", eps, "; expected 0 or more");
+  return float(eps);
 }
 
 }  // namespace flashinfer_lite

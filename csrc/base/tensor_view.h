@@ -9,6 +9,7 @@
 #include <string_view>
 
 #include "base/errors.h"
+#include "base/indptr.h"
 #include "base/scales.h"
 
 namespace flashinfer_lite {
@@ -99,6 +100,11 @@ inline float check_finite(const char* name, double value) {
   return float(value);
 }
 
+inline double check_positive(const char* name, double value) {
+  if (!(check_finite(name, value) > 0)) fail(name, " is ", value, "; expected more than 0");
+  return value;
+}
+
 void check_contiguous(const TensorView& tensor);
 void check_same_device(Tensors tensors);
 // No two elements of `output` share an address, and none shares one with the other `tensors`.
@@ -107,9 +113,29 @@ bool is_same_view(const TensorView& a, const TensorView& b);
 // The stride between the entries of a [heads] tensor.
 int check_per_head(const TensorView& tensor, int heads);
 
+// The axes of K and V under a `kv_layout`, counted back from the rank.
+struct KvAxes {
+  int token, head;
+};
+KvAxes check_layout(std::string_view layout);
+
+// Along the last axis.
+Indices check_indices(const TensorView& tensor);
+// Of shape [count], or not given.
+Indices check_indices(const TensorView& tensor, int64_t count);
+Indptr check_indptr(const TensorView& tensor);
+
+// Of a result of rank 1, which Call::run has checked.
+inline IndexOutput index_output(const TensorView& tensor) {
+  return {tensor.data, tensor.stride(0), tensor.dtype == DType::kInt64};
+}
+
 // A scale has one element. If a count of query heads or of KV heads is given, it may also have one
 // for each of those.
 DeviceFactor check_device_factor(const TensorView& tensor, int query_heads, int kv_heads);
+// A scale that values are divided by.
+void check_quant_scale(const ScaleArgument& scale, int kv_heads = 0);
+float check_eps(double eps);
 
 template <int kMostFactors>
 void multiply_by(ScaleProduct<kMostFactors>& product, const ScaleArgument& scale,

@@ -37,7 +37,7 @@ class Function {
       if (!parameter.is_optional) required |= only(position);
       if (kind != Kind::kOutput && kind != Kind::kInOut && kind != Kind::kInPlaceOutput) continue;
       written |= only(position);
-      if (parameter.is_optional) {
+      if (parameter.is_optional && kind != Kind::kInOut) {
         results.push_back({position, flag_named(std::string("return_") + parameter.name)});
       }
     }

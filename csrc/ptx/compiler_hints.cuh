@@ -19,6 +19,15 @@ FIL_DEVICE T compute_now(T value) {
   }
 }
 
+// A weaker compute_now(), which costs no instruction and which any lanes may call. It binds the
+// optimiser, and ptxas seldom moves a long chain of instructions by itself.
+template <class T>
+FIL_DEVICE T* pinned(T* global) {
+  asm volatile("" : "+l"(global));
+  __builtin_assume(__isGlobal(global));
+  return global;
+}
+
 // Keeps what is derived from the result from being hoisted out of a loop, or shared with earlier
 // code, either of which would hold registers for longer.
 template <class T>

@@ -6,18 +6,28 @@ fp8 inputs are widened to `dtype` first. Nothing is modified, and only the value
 metadata are validated.
 """
 
+from ._activation import activation_and_mul
 from ._attention import alibi_slopes, attention, batch_attention, mla_attention
 from ._common import Scale
 from ._merge import merge_states
 from ._norm import norm, saturate
+from ._packbits import packbits
+from ._page import batch_indices_positions, page_table_slots
+from ._rope import cos_sin_table, rope
 
 __all__ = [
     "Scale",
+    "activation_and_mul",
     "alibi_slopes",
     "attention",
     "batch_attention",
+    "batch_indices_positions",
+    "cos_sin_table",
     "merge_states",
     "mla_attention",
     "norm",
+    "packbits",
+    "page_table_slots",
+    "rope",
     "saturate",
 ]

@@ -33,6 +33,16 @@ def cpu_path(*operators: str, results: Callable[..., Forms] | None = None) -> Ca
     return register
 
 
+def check_range(
+    name: str, values: Tensor, low: int, high: int | Tensor, entries: Tensor | None = None
+) -> None:
+    """Raises for the first index that would stop a kernel. `entries` are the values' places."""
+    highs = torch.as_tensor(high, device=values.device).expand_as(values)
+    for bad in ((values < low) | (values > highs)).nonzero()[:1, 0]:
+        entry = bad if entries is None else entries[bad]
+        raise ValueError(f"{name}[{entry}] is {values[bad]}; expected {low} to {highs[bad]}")
+
+
 def at_least_float32(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 

@@ -21,7 +21,7 @@ def first_visible_key(queries: int, keys: int, window_left: int) -> int:
 
 def query_rows(tokens: int, batch: int, q_indptr: Tensor | None) -> list[slice]:
     if q_indptr is not None:
-        return _spans("q_indptr", q_indptr, tokens, "the rows of q")
+        return spans("q_indptr", q_indptr, tokens, "the rows of q")
     return [slice(b * tokens // batch, (b + 1) * tokens // batch) for b in range(batch)]
 
 
@@ -41,8 +41,8 @@ def key_gathers(
         return _padded(k, kv_starts, kv_ends, kv_lens)
     if page_indices is None:
         return _ragged(k, kv_indptr, kv_lens)
-    spans = _spans("kv_indptr", kv_indptr, len(page_indices), "the length of page_indices")
-    return _paged(k, "page_indices", [page_indices[span] for span in spans], kv_lens, last_page_len)
+    rows = spans("kv_indptr", kv_indptr, len(page_indices), "the length of page_indices")
+    return _paged(k, "page_indices", [page_indices[row] for row in rows], kv_lens, last_page_len)
 
 
 def flat_mask(mask: Tensor, request: int, start: int, queries: int, keys: int) -> Tensor:
@@ -79,7 +79,7 @@ def _within(name: str, index: int, value: int, low: int, high: int, limit: str) 
     return value
 
 
-def _spans(name: str, indptr: Tensor, total: int, limit: str) -> list[slice]:
+def spans(name: str, indptr: Tensor, total: int, limit: str) -> list[slice]:
     offsets = indptr.tolist()
     for index, (previous, offset) in enumerate(itertools.pairwise([0, *offsets])):
         _within(name, index, offset, previous, total, limit)
@@ -118,9 +118,9 @@ def _paged(
 
 
 def _ragged(k: Tensor, kv_indptr: Tensor, kv_lens: Tensor | None) -> list[Gather]:
-    spans = _spans("kv_indptr", kv_indptr, len(k), "the length of k")
-    lengths = _limited("kv_lens", kv_lens, [s.stop - s.start for s in spans], "its span of k")
-    return [_at(slice(s.start, s.start + n)) for s, n in zip(spans, lengths, strict=True)]
+    rows = spans("kv_indptr", kv_indptr, len(k), "the length of k")
+    lengths = _limited("kv_lens", kv_lens, [s.stop - s.start for s in rows], "its span of k")
+    return [_at(slice(s.start, s.start + n)) for s, n in zip(rows, lengths, strict=True)]
 
 
 def _padded(

@@ -74,11 +74,11 @@ FakeTensor any_layout(const std::vector<int64_t>& sizes) {
   return tensor;
 }
 
-void check_addresses(const NormParams& params, const NormRows& rows, const FakeTensor& tensor) {
+void check_addresses(const NormParams& params, const StridedRows& rows, const FakeTensor& tensor) {
   const std::vector<int64_t> expected = tensor.offsets();
   for (size_t i = 0; i < expected.size(); ++i) {
     const int row = int(i) / params.width, column = int(i) % params.width;
-    CHECK(params.row_offset(rows, row) + column * rows.column_stride == expected[i]);
+    CHECK(params.axes.offset(rows, row) + column * rows.column_stride == expected[i]);
   }
 }
 

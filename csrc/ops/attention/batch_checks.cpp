@@ -42,18 +42,8 @@ void check_q_rank(const TensorView& q) {
   }
 }
 
-Indices check_per_request(const TensorView& tensor, int64_t count) {
-  if (!tensor) return {};
-  const Indices indices = check_indices(tensor);
-  check_shape(tensor, {count});
-  return indices;
-}
-
 int64_t check_kv_indptr(const TensorView& indptr, Batch& batch) {
-  batch.kv_ends = batch.kv_begins = check_indices(indptr);
-  if (indptr.rank() != 1 || indptr.sizes[0] == 0) {
-    fail("kv_indptr has shape ", indptr.sizes, "; expected [requests + 1]");
-  }
+  batch.kv_ends = batch.kv_begins = check_indptr(indptr).offsets;
   batch.kv_ends.data += batch.kv_ends.stride;
   batch.has_kv_indptr = true;
   return indptr.sizes[0] - 1;
@@ -130,8 +120,8 @@ int64_t check_addressing(const BatchAttentionArguments& in, bool is_paged, Batch
   const int64_t requests = in.k.sizes[0];
   refuse({&in.last_page_len}, "for padded k and v");
   if (in.kv_ends) refuse({&in.requests.kv_lens}, "with kv_ends");
-  batch.kv_begins = check_per_request(in.kv_starts, requests);
-  batch.kv_ends = check_per_request(in.kv_ends, requests);
+  batch.kv_begins = check_indices(in.kv_starts, requests);
+  batch.kv_ends = check_indices(in.kv_ends, requests);
   if (const TensorView& counts = in.kv_pad_counts) {
     batch.pad_counts = check_indices(counts);
     check_shape(counts, {requests, params.kv_capacity + 1});
@@ -143,7 +133,7 @@ int64_t check_addressing(const BatchAttentionArguments& in, bool is_paged, Batch
 void check_lengths(const TensorView& lengths, int64_t requests, Batch& batch) {
   if (requests > kMostRequests) fail("there are ", requests, " requests; expected 2^24 at most");
   batch.size = int(requests);
-  batch.kv_lens = check_per_request(lengths, requests);
+  batch.kv_lens = check_indices(lengths, requests);
 }
 
 // Elements from the end of one request's tokens to the start of the next one's.
@@ -159,7 +149,7 @@ void check_queries(const BatchArguments& in, const TensorView& q, BatchProblem& 
     check_shape(q, {batch.size, q.sizes[1], q.sizes[2], q.sizes[3]});
     batch.q_gap = request_gap(q) * bytes_of(q.dtype);
   }
-  batch.q_indptr = check_per_request(in.q_indptr, batch.size + 1);
+  batch.q_indptr = check_indices(in.q_indptr, batch.size + 1);
   if (!in.q_indptr && params.q_len > 0) {
     if (batch.size == 0 || params.q_len % batch.size != 0) {
       fail(q.name, " has ", params.q_len, " tokens and q_indptr is None; expected a multiple of ",
@@ -214,7 +204,7 @@ void check_masks(const BatchAttentionArguments& in, BatchParams& params) {
     if (!in.mask_indptr)
       fail("mask_indptr is None; expected where each request starts in ", mask.name);
     const bool has_end = in.mask_indptr.elements() > batch.size;
-    batch.mask_indptr = check_per_request(in.mask_indptr, batch.size + has_end);
+    batch.mask_indptr = check_indices(in.mask_indptr, batch.size + has_end);
     batch.mask_extent = columns;
     return;
   }

@@ -23,11 +23,6 @@ void check_masks(const PrefillArguments& in, AttentionParams& params) {
   }
 }
 
-double check_positive(const char* name, double value) {
-  if (!(check_finite(name, value) > 0)) fail(name, " is ", value, "; expected more than 0");
-  return value;
-}
-
 // The checks of decode and prefill that come before their masks.
 void check_single(const SingleArguments& in, AttentionProblem& problem) {
   const std::string_view layout = in.options.kv_layout;
@@ -61,12 +56,6 @@ AttentionVariant attention_variant(DType q, DType kv, int64_t qk_dim, int64_t v_
   return {0, q, kv, uint8_t(qk_dim / 8), uint8_t(v_dim / 8), rope, modifiers};
 }
 
-KvAxes check_layout(std::string_view layout) {
-  if (layout == "NHD") return {-3, -2};
-  if (layout == "HND") return {-2, -3};
-  fail("kv_layout is '", layout, "'; expected 'NHD' or 'HND'");
-}
-
 HeadRows check_rows(const TensorView& tensor, int token_axis, int head_axis) {
   if (tensor.elements() == 0) return {};
   if (tensor.strides.back() != 1) {
@@ -80,16 +69,6 @@ HeadRows check_rows(const TensorView& tensor, int token_axis, int head_axis) {
     return axis == 0 ? 0 : tensor.byte_stride(tensor.rank() + axis);
   };
   return {static_cast<const char*>(tensor.data), bytes(token_axis), bytes(head_axis)};
-}
-
-Indices check_indices(const TensorView& tensor) {
-  check_dtype(tensor, {DType::kInt32, DType::kInt64});
-  if (tensor.elements() == 0) return {};
-  const int64_t stride = tensor.rank() > 0 ? tensor.byte_stride(tensor.rank() - 1) : 0;
-  if (stride > INT32_MAX) {
-    fail(tensor.name, " has strides ", tensor.strides, "; expected the last under 2^31 bytes");
-  }
-  return {static_cast<const char*>(tensor.data), int(stride), tensor.dtype == DType::kInt64};
 }
 
 AttentionVariant check_tensors(const TensorView& q, const TensorView& k, const TensorView& v,

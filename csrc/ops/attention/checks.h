@@ -22,13 +22,8 @@ AttentionVariant attention_variant(DType q, DType kv, int64_t qk_dim, int64_t v_
                                    bool modifiers);
 
 // The checks that a batch shares with a single request. They look at the tensors' last axes.
-struct KvAxes {
-  int token, head;  // Counted back from the rank.
-};
-KvAxes check_layout(std::string_view layout);
 // A token axis of 0 stands for decode's single query.
 HeadRows check_rows(const TensorView& tensor, int token_axis, int head_axis);
-Indices check_indices(const TensorView& tensor);
 AttentionVariant check_tensors(const TensorView& q, const TensorView& k, const TensorView& v,
                                std::string_view layout, AttentionParams& params);
 // It comes after the masks, which decide on the variant too.

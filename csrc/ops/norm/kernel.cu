@@ -1,8 +1,7 @@
 // RMSNorm, RMSNorm fused with a residual add, and LayerNorm, each with or without fp8 output.
-#include <cuda_fp8.h>
-
 #include "base/elements.cuh"
 #include "base/export.cuh"
+#include "base/rounding.cuh"
 #include "ops/norm/params.h"
 #include "ptx/cluster.cuh"
 #include "ptx/mbarrier.cuh"
@@ -19,26 +18,6 @@ constexpr bool kFusedAdd = kVariant.form == NormForm::kFusedAdd;
 constexpr bool kLayer = kVariant.form == NormForm::kLayer;
 constexpr int kVectorWidth = kVectorBytes / bytes_of(kInput);
 
-template <int kWidth>
-FIL_DEVICE Vector<Element<kOut>, kWidth> round_to_output(const Vector<float, kWidth>& values) {
-  if constexpr (is_fp8(kOut)) {
-    constexpr auto kFormat = kOut == DType::kE4M3 ? __NV_E4M3 : __NV_E5M2;
-    if constexpr (kWidth == 1) {
-      return {Element<kOut>(__nv_cvt_float_to_fp8(values[0], __NV_SATFINITE, kFormat))};
-    } else {
-      Vector<uint16_t, kWidth / 2> pairs;
-      FIL_UNROLL
-      for (int i = 0; i < kWidth / 2; ++i) {
-        pairs[i] =
-            __nv_cvt_float2_to_fp8x2({values[2 * i], values[2 * i + 1]}, __NV_SATFINITE, kFormat);
-      }
-      return bits_as<Vector<Element<kOut>, kWidth>>(pairs);
-    }
-  } else {
-    return from_floats<kOut>(values);
-  }
-}
-
 // One row of a tensor, as vectors of kWidth elements. It may be strided only if kWidth is 1.
 template <DType kType, int kWidth>
 struct Row {
@@ -48,8 +27,8 @@ struct Row {
 
   FIL_DEVICE Row(const NormVector& row)
       : data(static_cast<Elements*>(const_cast<void*>(row.data))), stride(row.stride) {}
-  FIL_DEVICE Row(const NormParams& params, const NormRows& rows, int row)
-      : Row({static_cast<Element<kType>*>(rows.data) + params.row_offset(rows, row),
+  FIL_DEVICE Row(const NormParams& params, const StridedRows& rows, int row)
+      : Row({static_cast<Element<kType>*>(rows.data) + params.axes.offset(rows, row),
              rows.column_stride}) {}
 
   FIL_DEVICE Elements& operator[](int vector) const {
@@ -249,7 +228,7 @@ static __global__ void __launch_bounds__(kMostNormThreads)
       if constexpr (kLayer) x[i] += to_floats<kWeight>(registers[held].bias)[i];
       x[i] *= inverse_scale;
     }
-    out[vector] = round_to_output(x);
+    out[vector] = round_to<kOut>(x);
   });
 }
 

@@ -21,42 +21,6 @@ std::string library_name(VariantKey key) {
 
 const KernelSource kSource{"ops/norm/kernel.cu", library_name};
 
-// Joins leading axes wherever all three tensors step evenly from one to the next.
-void describe_rows(const NormArguments& in, NormParams& params) {
-  const std::pair<const TensorView*, NormRows*> tensors[] = {
-      {&in.input, &params.input},
-      {in.residual ? &in.residual : &in.input, &params.residual},
-      {&in.out, &params.out}};
-  int64_t sizes[kMaxRowAxes] = {};
-  int axes = 0;
-  for (int axis = in.input.rank() - 2; axis >= 0; --axis) {
-    const int64_t size = in.input.sizes[axis];
-    if (size == 1) continue;
-    bool joins = axes > 0;
-    for (const auto& [view, rows] : tensors) {
-      joins = joins && view->strides[axis] == rows->row_strides[axes - 1] * sizes[axes - 1];
-    }
-    if (joins) {
-      sizes[axes - 1] *= size;
-      continue;
-    }
-    if (axes == kMaxRowAxes) {
-      fail("input has shape ", in.input.sizes, " and strides ", in.input.strides,
-           "; expected at most ", kMaxRowAxes, " leading axes that cannot be joined");
-    }
-    for (const auto& [view, rows] : tensors) rows->row_strides[axes] = view->strides[axis];
-    sizes[axes++] = size;
-  }
-  params.row_axes = max_of(axes, 1);
-  for (int axis = 0; axes > 1 && axis < min_of(axes, kMaxRowAxes - 1); ++axis) {
-    params.axis_sizes[axis] = FastDivisor(int(sizes[axis]));
-  }
-  for (const auto& [view, rows] : tensors) {
-    rows->data = view->data;
-    rows->column_stride = view->strides.back();
-  }
-}
-
 bool allows_vectors(const NormArguments& in, int vector) {
   if (in.input.sizes.back() % vector != 0) return false;
   for (const TensorView* tensor : {&in.input, &in.residual, &in.weight, &in.bias, &in.out}) {
@@ -125,12 +89,8 @@ void check_norm(const NormArguments& in) {
     check_dtype(in.bias, {in.weight.dtype});
     check_shape(in.bias, {width});
   }
-  if (check_finite("eps", in.eps) < 0) fail("eps is ", in.eps, "; expected 0 or more");
-  if (in.scale && in.scale->tensor) {
-    check_device_factor(in.scale->tensor, 0, 0);
-  } else if (in.scale && check_finite("scale", in.scale->value) == 0) {
-    fail("scale is ", in.scale->value, "; expected a float that is not 0");
-  }
+  check_eps(in.eps);
+  if (in.scale) check_quant_scale(*in.scale);
   if (in.residual) {
     check_dtype(in.residual, {input.dtype});
     check_shape(in.residual, input.sizes);
@@ -150,7 +110,9 @@ NormPlan plan_norm(const NormArguments& in, const Gpu& gpu) {
   params.weight = {in.weight.data, in.weight.strides[0]};
   if (in.bias) params.bias = {in.bias.data, in.bias.strides[0]};
   if (in.scale) multiply_by(params.quant_scale, *in.scale);
-  describe_rows(in, params);
+  params.axes = describe_rows({{&in.input, &params.input},
+                               {in.residual ? &in.residual : &in.input, &params.residual},
+                               {&in.out, &params.out}});
 
   plan.launch = launch_shape(in, params, gpu);
   const NormForm form = in.bias       ? NormForm::kLayer

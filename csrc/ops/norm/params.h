@@ -1,21 +1,11 @@
 // One norm call, as the kernel receives it.
 #pragma once
 
-#include "base/fast_divisor.h"
+#include "base/rows.h"
 #include "base/scales.h"
 #include "base/variant_key.h"
 
 namespace flashinfer_lite {
-
-// Leading axes that remain once those with compatible strides are joined.
-inline constexpr int kMaxRowAxes = 4;
-
-// Strides are in elements, and the innermost leading axis comes first.
-struct NormRows {
-  void* data = nullptr;
-  int64_t row_strides[kMaxRowAxes] = {};
-  int64_t column_stride = 1;
-};
 
 struct NormVector {
   const void* data = nullptr;
@@ -27,25 +17,11 @@ struct NormParams {
   int rows = 0, width = 0;
   float inverse_width = 0, eps = 0;
   float weight_offset = 0;  // 1 for the gemma forms.
-  int row_axes = 1;
+  RowAxes axes;
   NormVector weight;
-  NormRows input, out, residual;
+  StridedRows input, out, residual;
   NormVector bias;
   ScaleProduct<1> quant_scale;
-  FastDivisor axis_sizes[kMaxRowAxes - 1];
-
-  // Elements from tensor.data to the start of a row.
-  FIL_HOST_DEVICE int64_t row_offset(const NormRows& tensor, int row) const {
-    if (row_axes == 1) return row * tensor.row_strides[0];
-    int64_t offset = 0;
-    FIL_UNROLL
-    for (int axis = 0; axis < kMaxRowAxes - 1; ++axis) {
-      const auto [outer, index] = axis_sizes[axis].divide(row);
-      offset += index * tensor.row_strides[axis];
-      row = outer;
-    }
-    return offset + row * tensor.row_strides[kMaxRowAxes - 1];
-  }
 };
 
 // Vectors of a row that a thread holds. With four, registers limit the loads in flight per SM.

@@ -39,8 +39,7 @@ FIL_HOST_DEVICE void check_mask(const Batch& batch, Request request, FaultSearch
     const int64_t size =
         ceil_div<int64_t>(int64_t{request.q_len} * request.kv_len, batch.mask_element_bits);
     search.expect(IndexArgument::kMaskIndptr, request.index,
-                  FaultSearch::signed_at(batch.mask_indptr, request.index), 0,
-                  batch.mask_extent - size);
+                  batch.mask_indptr.signed_at(request.index), 0, batch.mask_extent - size);
   } else if (batch.mask_element_bits) {
     search.expect(IndexArgument::kTreeMask, 0, request.q_len, 0, batch.mask_extent);
   }

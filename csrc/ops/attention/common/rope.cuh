@@ -1,8 +1,8 @@
-// Rotary position embedding. Angles are fractions of a turn in fixed point, so that a position
-// times a frequency wraps exactly; an fp32 angle is off by 0.003 at position 65536.
+// Rotary position embedding within attention.
 #pragma once
 
 #include "base/elements.cuh"
+#include "base/rotation.cuh"
 #include "ops/attention/params.h"
 #include "ptx/shared_memory.cuh"
 
@@ -16,20 +16,7 @@ FIL_DEVICE uint64_t rope_frequency(const RopeTurns& rope, int pair) {
     if (pair & bit) turns *= power;
     power *= power;
   }
-  return __double2ull_rz((turns - floor(turns)) * 0x1p64);
-}
-
-// (cos, sin), good to 2^-21.
-FIL_DEVICE float2 rotation_at(uint64_t frequency, int position) {
-  const int32_t phase = frequency * uint64_t(int64_t{position}) >> 32;
-  const float angle = float(phase) * (3.14159265358979f * 0x1p-31f);
-  return {__cosf(angle), __sinf(angle)};
-}
-
-FIL_DEVICE void rotate(float& x, float& y, float2 rotation) {
-  const float rotated = x * rotation.x - y * rotation.y;
-  y = y * rotation.x + x * rotation.y;
-  x = rotated;
+  return fixed_point_turns(turns);
 }
 
 // RoPE on the MMA operands of Q K^T, without a sine for each element. Logits depend on distances

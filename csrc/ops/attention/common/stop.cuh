@@ -1,35 +1,24 @@
-// How a kernel stops at metadata that points outside its tensor. It first leaves a description in
-// host memory, which outlives the CUDA context, for runtime/faults.cpp to print.
+// How an attention kernel stops at metadata that points outside its tensor.
 #pragma once
 
 #include <cassert>
 
-#include "base/elements.cuh"
+#include "base/stop.cuh"
 #include "ops/attention/common/find_fault.h"
 
 namespace flashinfer_lite {
-
-// Many threads may report at once, so the 16 bytes that name the value go last and in one store.
-FIL_DEVICE void report(const AttentionParams& params, const Fault& fault) {
-  const auto halves = bits_as<Vector<uint4, 2>>(fault);
-  for (int half : {1, 0}) {
-    __stwt(reinterpret_cast<uint4*>(params.fault) + half, halves[half]);
-    __threadfence_system();
-  }
-}
 
 // check() for kernels that use wgmma. It makes no function call, not even an assert's, since ptxas
 // would then serialise every wgmma. `where` is passed on to find_fault().
 template <class Params, class... Where>
 FIL_DEVICE void trap_unless(bool is_valid, const Params& params, const Where&... where) {
   if (__builtin_expect(is_valid, true)) return;
-  report(params, find_fault(params, where...));
-  __trap();
+  stop(params.fault, find_fault(params, where...));
 }
 
 template <class Params>
 __device__ __noinline__ void fail_assertion(const Params& params) {
-  report(params, find_fault(params));
+  report(params.fault, find_fault(params));
   assert(false && "a length, offset or page number lies outside its tensor");
 }
 
