@@ -28,6 +28,7 @@ _NUMBERS = (float, int, torch.SymFloat, torch.SymInt, torch.SymBool)
 
 _OUTPUTS = ("Output", "InPlaceOutput")
 _WRITTEN = (*_OUTPUTS, "InOut")
+_NUMBER_OR_TENSOR = ("Scale", "IntOrTensor")
 
 # A kind of parameter -> its type in a schema, the Python types it takes, and its name in errors.
 # A schema has no unions, so a scale also has a tensor parameter, after all the others. Unlike its
@@ -37,6 +38,8 @@ _KINDS: dict[str, tuple[str, Any, str]] = {
     **dict.fromkeys(_WRITTEN, ("Tensor({name}!)", Tensor, "a torch.Tensor")),
     **dict.fromkeys(["Int", "OptionalInt"], ("SymInt", (int, torch.SymInt), "an int")),
     "Scale": ("Scalar", (Tensor, *_NUMBERS), "a float or a float32 tensor"),
+    "IntOrTensor": ("SymInt", (Tensor, int, torch.SymInt), "an int or an integer tensor"),
+    "Generator": ("Generator", torch.Generator, "a torch.Generator"),
     "Float": ("Scalar", _NUMBERS, "a float"),
     "Bool": ("bool", _NUMBERS, "a bool"),
     "Text": ("str", str, "a str"),
@@ -62,7 +65,9 @@ def run_reference(operator: str, arguments: dict[str, Any]) -> None:
 
 
 def _register(name: str, schema: list[str], **kernels: Callable) -> Callable:
-    tags = torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag
+    tags = [torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag]
+    if any(entry.startswith("Generator") for entry in schema):
+        tags.append(torch.Tag.nondeterministic_seeded)
     _library.define(f"{name}.{OVERLOAD}({', '.join(schema)}) -> ()", tags=tags)
     kernels[_torch_private.TRANSFORM_KEY] = _refuse_transform
     for dispatch_key, kernel in kernels.items():
@@ -100,11 +105,11 @@ def _torch_operator(operator: str, parameters: tuple[Parameter, ...]) -> Callabl
     count = len(parameters)
     scales, written, updated = (
         [place for place, parameter in enumerate(parameters) if parameter.kind in kinds]
-        for kinds in (["Scale"], _WRITTEN, ["InOut"])
+        for kinds in (_NUMBER_OR_TENSOR, _WRITTEN, ["InOut"])
     )
     schema = [
-        f"{_KINDS[kind][0].format(name=name)}{'?' * (is_optional or kind == 'Scale')} {name}"
-        for kind, name, is_optional in parameters
+        f"{_KINDS[kind][0].format(name=name)}{'?' * (is_optional or place in scales)} {name}"
+        for place, (kind, name, is_optional) in enumerate(parameters)
     ]
     schema += [f"Tensor? {parameters[place].name}_tensor" for place in scales]
 
@@ -143,13 +148,14 @@ def _traced(operator: str, parameters: tuple[Parameter, ...]) -> Callable:
     """The function that is traced in place of the binding's. It allocates results in the graph."""
     torch_operator, forms_of = _torch_operator(operator, parameters), RESULT_FORMS.get(operator)
     names = tuple(parameter.name for parameter in parameters)
-    scales = tuple(name for kind, name, _ in parameters if kind == "Scale")
+    scales = tuple(name for kind, name, _ in parameters if kind in _NUMBER_OR_TENSOR)
     results = tuple(name for kind, name, optional in parameters if optional and kind in _OUTPUTS)
+    flags = tuple((name, f"return_{name.removesuffix('_out')}") for name in results)
 
     def trace(*values: Any, **keywords: Any) -> Any:
         given = dict(zip(names, values, strict=False)) | keywords
         arguments = {p.name: _checked(p, given.get(p.name)) for p in parameters}
-        returned = [name for name in results if arguments.get(f"return_{name}", True)]
+        returned = [name for name, flag in flags if arguments.get(flag, True)]
         for name in returned:
             if arguments[name] is None and forms_of:
                 shape, dtype = forms_of(**arguments)[name]
@@ -187,6 +193,8 @@ def _checked(parameter: Parameter, value: Any) -> Any:
             f"{name} has a forward-mode tangent, but these kernels are for inference; expected a "
             "tensor without one"
         )
+    if kind == "IntOrTensor" and isinstance(value, int) and 2**63 <= value < 2**64:
+        return value - 2**64  # A schema's integers are signed.
     return bool(value) if kind == "Bool" else value
 
 

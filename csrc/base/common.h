@@ -27,6 +27,8 @@ enum class DType : uint8_t {
   kInt64,
   kBool,
   kUInt8,
+  kUInt64,
+  kFloat64,
   kOther,
 };
 
@@ -38,10 +40,11 @@ FIL_HOST_DEVICE constexpr bool is_16_bit(DType type) {
   return type == DType::kFloat16 || type == DType::kBFloat16;
 }
 
+// The floats that kernels compute on or store.
 FIL_HOST_DEVICE constexpr bool is_float(DType type) { return type <= DType::kE5M2; }
 
 FIL_HOST_DEVICE constexpr int bytes_of(DType type) {
-  if (type == DType::kInt64) return 8;
+  if (type == DType::kInt64 || type == DType::kUInt64 || type == DType::kFloat64) return 8;
   if (type == DType::kFloat32 || type == DType::kInt32) return 4;
   return is_16_bit(type) ? 2 : 1;
 }

@@ -18,12 +18,15 @@ enum class IndexArgument : uint32_t {
   kPageIndices,
   kMaskIndptr,
   kTreeMask,
+  kDraftTokens,
   // From here on, a fault belongs to an entry and not to a request.
   kSlots,
   kPositions,
   kBatchIndices,
   kKvIndices,
   kIndptr,
+  kIndices,
+  kCheckNan,  // `value` is the row.
 };
 
 // `value`, at `entry` of the argument's last axis, should have been from `low` to `high`.

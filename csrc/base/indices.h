@@ -55,6 +55,12 @@ struct IndexOutput {
       static_cast<int32_t*>(data)[index * stride] = int32_t(value);
     }
   }
+
+  FIL_HOST_DEVICE void add(int64_t index, int64_t value) const {
+    const int64_t at = index * stride;
+    store(index,
+          value + (is_int64 ? static_cast<int64_t*>(data)[at] : static_cast<int32_t*>(data)[at]));
+  }
 };
 
 }  // namespace flashinfer_lite

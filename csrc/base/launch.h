@@ -5,6 +5,7 @@
 
 #include "base/fault.h"
 #include "base/gpu.h"
+#include "base/philox.h"
 #include "base/tensor_map.h"
 #include "base/variant_key.h"
 
@@ -45,6 +46,9 @@ struct Launch {
   bool is_empty() const { return grid[0] == 0; }
 };
 
+// A torch.Generator, which only the binding can look into.
+struct TorchGenerator;
+
 // The CUDA stream of one call.
 class GpuStream {
  public:
@@ -57,6 +61,10 @@ class GpuStream {
   virtual TensorMap encode_tensor_map(const TensorMapShape& shape) = 0;
   // Where a kernel describes the index that made it stop.
   virtual Fault* fault_report() = 0;
+  // Takes one offset from a generator, or from the device's default one if that is null.
+  virtual PhiloxState advance_generator(const TorchGenerator*) {
+    fail<std::logic_error>("only a call from Python has generators");
+  }
 
  protected:
   ~GpuStream() = default;

@@ -17,6 +17,8 @@ enum class Kind : uint8_t {
   kInOut,
   kInPlaceOutput,
   kScale,
+  kIntOrTensor,
+  kGenerator,
   kFloat,
   kInt,
   kOptionalInt,

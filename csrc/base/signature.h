@@ -10,8 +10,8 @@
 // text for the torch schema (flashinfer_lite/_signatures.py), so no other macro may wrap it.
 //
 // An optional Output is a result: it is allocated if it was not given, and it is returned. A Bool
-// named `return_x` makes both depend on itself for the result x. One named `enable_pdl` turns
-// programmatic dependent launch off.
+// named `return_x` makes both depend on itself for the result x or x_out. One named `enable_pdl`
+// turns programmatic dependent launch off.
 #pragma once
 
 #include <cstddef>
@@ -36,6 +36,8 @@ using InOut = KindOf<Kind::kInOut, TensorView>;    // An Output that is read fir
 // An Output that may also be the very same view as the first argument.
 using InPlaceOutput = KindOf<Kind::kInPlaceOutput, TensorView>;
 using Scale = KindOf<Kind::kScale, ScaleArgument>;  // A float, or a tensor that the kernel reads.
+using IntOrTensor = KindOf<Kind::kIntOrTensor, IntOrTensorArgument>;
+using Generator = KindOf<Kind::kGenerator, const TorchGenerator*>;
 using Float = KindOf<Kind::kFloat, double>;
 using Int = KindOf<Kind::kInt, int64_t>;
 using OptionalInt = KindOf<Kind::kOptionalInt, std::optional<int64_t>>;

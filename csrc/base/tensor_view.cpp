@@ -7,9 +7,9 @@
 namespace flashinfer_lite {
 namespace {
 
-constexpr std::string_view kDTypeNames[] = {"float16",       "bfloat16",    "float32",
-                                            "float8_e4m3fn", "float8_e5m2", "int32",
-                                            "int64",         "bool",        "uint8"};
+constexpr std::string_view kDTypeNames[] = {"float16",     "bfloat16", "float32", "float8_e4m3fn",
+                                            "float8_e5m2", "int32",    "int64",   "bool",
+                                            "uint8",       "uint64",   "float64"};
 
 std::string device_name(int device) {
   return device == kCpu ? "cpu" : "cuda:" + std::to_string(device);

@@ -59,6 +59,15 @@ struct ScaleArgument {
   explicit operator bool() const { return name != nullptr; }
 };
 
+// Likewise for an integer, which is taken modulo 2^64.
+struct IntOrTensorArgument {
+  const char* name = nullptr;
+  uint64_t value = 0;
+  TensorView tensor;
+
+  explicit operator bool() const { return name != nullptr; }
+};
+
 std::string_view name_of(DType type);  // As torch spells it.
 DType dtype_named(std::string_view name);
 std::ostream& operator<<(std::ostream& stream, DType type);

@@ -7,6 +7,7 @@
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <torch/csrc/Dtype.h>
 #include <torch/csrc/DynamicTypes.h>
+#include <torch/csrc/Generator.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "base/tensor_view.h"
@@ -16,14 +17,16 @@ namespace flashinfer_lite {
 namespace py = pybind11;
 
 inline constexpr c10::ScalarType kTorchTypes[] = {
-    c10::kHalf, c10::kBFloat16, c10::kFloat, c10::kFloat8_e4m3fn, c10::kFloat8_e5m2,
-    c10::kInt,  c10::kLong,     c10::kBool,  c10::kByte};
+    c10::kHalf, c10::kBFloat16, c10::kFloat, c10::kFloat8_e4m3fn, c10::kFloat8_e5m2, c10::kInt,
+    c10::kLong, c10::kBool,     c10::kByte,  c10::kUInt64,        c10::kDouble};
 
 inline DType dtype_of(c10::ScalarType type) {
   int index = 0;
   while (index < int(DType::kOther) && kTorchTypes[index] != type) ++index;
   return DType(index);
 }
+
+struct TorchGenerator : THPGenerator {};
 
 // Thrown for a tensor with a __torch_dispatch__, such as a fake one, which has to see the call.
 struct NeedsDispatcher {};
@@ -133,6 +136,29 @@ class Argument {
     const int64_t value = PyNumber_AsSsize_t(object_, nullptr);  // Saturates.
     if (value == -1 && PyErr_Occurred()) fail_expecting("an int");
     return value;
+  }
+
+  // Any int of 64 bits, signed or not.
+  uint64_t bits() const {
+    constexpr const char* kExpected = "an int of 64 bits or an integer tensor";
+    const auto index = py::reinterpret_steal<py::object>(PyNumber_Index(object_));
+    if (!index) fail_expecting(kExpected);
+    int overflow;
+    uint64_t value = PyLong_AsLongLongAndOverflow(index.ptr(), &overflow);
+    if (overflow) value = PyLong_AsUnsignedLongLong(index.ptr());
+    if (PyErr_Occurred()) fail_expecting(kExpected);
+    return value;
+  }
+
+  // It must be for the kind of device that `tensor` is on.
+  const TorchGenerator* generator(const TensorView& tensor) const {
+    if (!THPGenerator_Check(object_)) fail_expecting("a torch.Generator");
+    const auto* generator = reinterpret_cast<const TorchGenerator*>(object_);
+    const c10::Device device = generator->cdata.device();
+    if (tensor.device == kCpu ? !device.is_cpu() : !device.is_cuda()) {
+      fail(name_, " is on ", device.str(), "; expected the device of ", tensor.name);
+    }
+    return generator;
   }
 
   bool flag() const { return object_ == Py_True || (object_ != Py_False && number("a bool") != 0); }

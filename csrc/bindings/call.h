@@ -86,6 +86,16 @@ class PythonCall final : public Call {
         scale.value = argument.number("a float or a float32 tensor");
         return;
       }
+      case Kind::kIntOrTensor: {
+        auto& integer = value_of<IntOrTensorArgument>(parameter);
+        integer.name = parameter.name;
+        if (argument.is_tensor()) return parse_tensor(argument, Access::kWeight, integer.tensor);
+        integer.value = argument.bits();
+        return;
+      }
+      case Kind::kGenerator:
+        value_of<const TorchGenerator*>(parameter) = argument.generator(*tensors_[0]);
+        return;
       case Kind::kFloat:
         value_of<double>(parameter) = argument.number();
         return;

@@ -38,7 +38,9 @@ class Function {
       if (kind != Kind::kOutput && kind != Kind::kInOut && kind != Kind::kInPlaceOutput) continue;
       written |= only(position);
       if (parameter.is_optional && kind != Kind::kInOut) {
-        results.push_back({position, flag_named(std::string("return_") + parameter.name)});
+        std::string_view name = parameter.name;
+        if (name.ends_with("_out")) name.remove_suffix(4);
+        results.push_back({position, flag_named(std::string("return_").append(name))});
       }
     }
     enable_pdl = flag_named("enable_pdl");

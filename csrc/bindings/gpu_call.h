@@ -1,6 +1,7 @@
 // The device guard, the stream and the memory of one call on a GPU.
 #pragma once
 
+#include <ATen/cuda/CUDAGeneratorImpl.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
@@ -39,11 +40,8 @@ class GpuCall final : public CudaStream {
     gpu = gpu_override.applied_to(gpu_of(device, stream_, context));
   }
 
-  // The allocator follows torch's current device, which only a call that allocates has to ask for.
   c10::Allocator* allocator() {
-    if (!guard_ && c10::cuda::current_device() != device_) {
-      guard_.emplace(c10::DeviceIndex(device_));
-    }
+    make_current_for_torch();
     return c10::cuda::CUDACachingAllocator::get();
   }
 
@@ -53,7 +51,26 @@ class GpuCall final : public CudaStream {
     return scratch_.get();
   }
 
+  PhiloxState advance_generator(const TorchGenerator* given) override {
+    make_current_for_torch();
+    const at::Generator& generator =
+        given ? given->cdata : at::cuda::detail::getDefaultCUDAGenerator(c10::DeviceIndex(device_));
+    auto* impl = generator.get<at::CUDAGeneratorImpl>();
+    const std::lock_guard lock(impl->mutex_);
+    const at::PhiloxCudaState state = impl->philox_cuda_state(4);  // The least step that it takes.
+    if (!state.captured_) return {state.seed_.val, state.offset_.val};
+    return {0, state.offset_intragraph_, state.seed_.ptr, state.offset_.ptr};
+  }
+
  private:
+  // The allocator and the generators follow torch's current device, which only a call that uses
+  // them has to ask for.
+  void make_current_for_torch() {
+    if (!guard_ && c10::cuda::current_device() != device_) {
+      guard_.emplace(c10::DeviceIndex(device_));
+    }
+  }
+
   WithoutGil without_gil_;
   std::optional<c10::cuda::CUDAGuard> guard_;
   c10::DataPtr scratch_;

@@ -23,9 +23,9 @@ FIL_DEVICE T compute_now(T value) {
 // optimiser, and ptxas seldom moves a long chain of instructions by itself.
 template <class T>
 FIL_DEVICE T* pinned(T* global) {
-  asm volatile("" : "+l"(global));
-  __builtin_assume(__isGlobal(global));
-  return global;
+  size_t address = __cvta_generic_to_global(global);
+  asm volatile("" : "+l"(address));
+  return static_cast<T*>(__cvta_global_to_generic(address));
 }
 
 // Keeps what is derived from the result from being hoisted out of a loop, or shared with earlier

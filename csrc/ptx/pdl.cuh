@@ -35,4 +35,9 @@ FIL_DEVICE void prefetch_l2(const void* global) {
   }
 }
 
+// Only after the PDL wait: L1 would keep what it read before.
+FIL_DEVICE void prefetch_l1(const void* global) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(global));
+}
+
 }  // namespace flashinfer_lite

@@ -6,14 +6,17 @@
 namespace flashinfer_lite {
 
 // The inclusive prefix sum.
-FIL_DEVICE uint32_t prefix_sum(uint32_t value) {
+template <class Number>
+FIL_DEVICE Number prefix_sum(Number value) {
   FIL_UNROLL
   for (unsigned distance = 1; distance < kWarpSize; distance *= 2) {
-    const uint32_t earlier = __shfl_up_sync(kAllLanes, value, distance);
+    const Number earlier = __shfl_up_sync(kAllLanes, value, distance);
     if (lane_id() >= distance) value += earlier;
   }
   return value;
 }
+
+FIL_DEVICE uint32_t warp_max(uint32_t value) { return __reduce_max_sync(kAllLanes, value); }
 
 // Returns -1 if there is none.
 FIL_DEVICE int first_lane_where(bool condition) {

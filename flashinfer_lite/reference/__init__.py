@@ -14,6 +14,7 @@ from ._norm import norm, saturate
 from ._packbits import packbits
 from ._page import batch_indices_positions, page_table_slots
 from ._rope import cos_sin_table, rope
+from ._sampling import filtered_probs
 
 __all__ = [
     "Scale",
@@ -23,6 +24,7 @@ __all__ = [
     "batch_attention",
     "batch_indices_positions",
     "cos_sin_table",
+    "filtered_probs",
     "merge_states",
     "mla_attention",
     "norm",

@@ -1,0 +1,63 @@
+// One row's filters, temperature and random numbers.
+#pragma once
+
+#include <cfloat>
+
+#include "base/elements.cuh"
+#include "base/philox.h"
+#include "ops/sampling/params.h"
+
+namespace flashinfer_lite {
+
+class RowSettings {
+ public:
+  FIL_DEVICE RowSettings(const SamplingParams& params, int input_row, int output_row)
+      : params_(params), input_row_(input_row), output_row_(output_row) {}
+
+  // Null for a setting that is not a tensor.
+  FIL_DEVICE const char* address(int which) const {
+    const RowSetting& setting = params_.settings[which];
+    return setting.data + (which < kTemperature ? input_row_ : output_row_) * setting.byte_stride;
+  }
+
+  FIL_DEVICE uint64_t integer(Setting which) const {
+    const RowSetting& setting = params_.settings[which];
+    if (!setting.data) return setting.value;
+    return setting.value +
+           (setting.type == DType::kInt32 ? as<int32_t>(which) : as<int64_t>(which));
+  }
+
+  FIL_DEVICE float number(Setting which) const {
+    const RowSetting& setting = params_.settings[which];
+    if (!setting.data) return __uint_as_float(setting.value);
+    if (setting.type == DType::kFloat32) return as<float>(which);
+    if (setting.type == DType::kFloat64) return as<double>(which);
+    return setting.type == DType::kFloat16 ? float(as<__half>(which))
+                                           : float(as<__nv_bfloat16>(which));
+  }
+
+  // From 0 to the vocabulary, which stands for no filter.
+  FIL_DEVICE int top_k() const { return min_of<uint64_t>(integer(kTopK), params_.vocabulary); }
+
+  // log2(e) / temperature. It is finite and not 0, so that no product with it is NaN.
+  static FIL_DEVICE float sharpness(float temperature) {
+    return temperature > 0 ? clamp_to(__fdividef(kLog2E, temperature), FLT_MIN, FLT_MAX) : FLT_MAX;
+  }
+
+  // The counter's top bit keeps these numbers apart from those of torch's own kernels.
+  FIL_DEVICE RandomBits random(uint32_t round) const {
+    const uint32_t stream = params_.has_row_seeds ? 0 : output_row_;
+    return philox(integer(kSeed), integer(kOffset), uint64_t{round | 1u << 31} << 32 | stream);
+  }
+
+ private:
+  template <class T>
+  FIL_DEVICE T as(Setting which) const {
+    return *reinterpret_cast<const T*>(address(which));
+  }
+
+  const SamplingParams& params_;
+  int input_row_, output_row_;
+};
+
+}  // namespace flashinfer_lite
