@@ -12,6 +12,11 @@ from tests.support.calls import CALLS
 from tests.support.checking import BF16, E4M3, E5M2, F16, F32, F64, assert_same_bits, bits, describe
 
 ATTENTION_EXTRAS = "*, out=None, lse=None, kv_len=None, sinks=None, enable_pdl=None"
+ROPE_FAMILIES = {
+    "rope": "rope_scale=1, rope_theta=10000.0",
+    "llama31_rope": "rope_scale=8, rope_theta=500000.0, low_freq_factor=1, high_freq_factor=4, "
+    "old_context_len=8192",
+}
 SIGNATURES = {
     "single_decode_with_kv_cache": "q, k, v, kv_layout='NHD', pos_encoding_mode='NONE', "
     "use_tensor_cores=False, q_scale=None, k_scale=None, v_scale=None, window_left=-1, "
@@ -33,6 +38,28 @@ SIGNATURES = {
     "merge_state": "v_a, s_a, v_b, s_b",
     "merge_state_in_place": "v, s, v_other, s_other, mask=None",
     "merge_states": "v, s",
+    **{
+        f"apply_{family}{form}{place}": f"q, k, {positions}, rotary_dim=None, interleave=False, {rest}"
+        for family, rest in ROPE_FAMILIES.items()
+        for form, positions in {"": "indptr, offsets", "_pos_ids": "pos_ids"}.items()
+        for place in ("", "_inplace")
+    },
+    **dict.fromkeys(
+        ["apply_rope_with_cos_sin_cache", "apply_rope_with_cos_sin_cache_inplace"],
+        "positions, query, key, head_size, cos_sin_cache, is_neox=True",
+    ),
+    "append_paged_kv_cache": "append_key, append_value, batch_indices, positions, paged_kv_cache, "
+    "kv_indices, kv_indptr, kv_last_page_len, kv_layout='NHD'",
+    "append_paged_mla_kv_cache": "append_ckv, append_kpe, batch_indices, positions, ckv_cache, "
+    "kpe_cache, kv_indices, kv_indptr, kv_last_page_len",
+    "get_batch_indices_positions": "append_indptr, seq_lens, nnz, batch_indices=None, "
+    "positions=None",
+    "get_seq_lens": "kv_indptr, kv_last_page_len, page_size",
+    **dict.fromkeys(
+        ["silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul"], "input, out=None, enable_pdl=None"
+    ),
+    "packbits": "x, bitorder='big'",
+    "segment_packbits": "x, indptr, bitorder='big'",
 }
 
 
@@ -161,6 +188,71 @@ BAD_ARGUMENTS = {
         (*changed("v", lambda v: v[0]), "[2, 4, 128]"),
         (*changed("s", lambda s: s[:, :1]), "[9, 1, 4]"),
     ],
+    "apply_llama31_rope_inplace": [
+        (*changed("q", lambda q: q.to(E4M3)), "float8_e4m3fn"),
+        (*changed("q", lambda q: q[:, :1].expand(-1, 4, -1)), "overlap"),
+        (*changed("k", lambda k: k[:12]), "[12, 2, 128]"),
+        (*changed("k", lambda k: k[..., :64]), "[13, 2, 64]"),
+        (*changed("k", lambda k: k.to(BF16)), "bfloat16"),
+        ("k", lambda given: given["q"][:, :2], "q"),
+        (*changed("offsets", lambda offsets: offsets[:3]), "[3]"),
+        (*changed("indptr", lambda indptr: indptr[:0]), "[0]"),
+        *(("rotary_dim", dim, str(dim)) for dim in (130, 63, 0)),
+        ("rope_scale", 0, "0"),
+        ("rope_theta", math.nan, "nan"),
+        ("high_freq_factor", 0.5, "0.5"),
+        ("old_context_len", 0, "0"),
+    ],
+    "apply_rope_pos_ids": [(*changed("pos_ids", lambda ids: ids[:12]), "[12]")],
+    "apply_rope_with_cos_sin_cache": [
+        *(("head_size", size, str(size)) for size in (0, 96)),
+        (*changed("positions", lambda positions: positions.float()), "float32"),
+        ("cos_sin_cache", zeros(50, 130), "130"),
+        ("cos_sin_cache", zeros(0, 128), "[0, 128]"),
+        ("cos_sin_cache", zeros(50, 128, dtype=BF16), "bfloat16"),
+    ],
+    "rope_append": [
+        ("q", None, "q_weight"),
+        ("positions", None, "cos_sin_cache"),
+        (*changed("v", lambda v: v[:12]), "[12, 2, 128]"),
+        (*changed("slots", lambda slots: slots[:12]), "[12]"),
+        (*changed("q_weight", lambda w: w[:64]), "[64]"),
+        (*changed("k_weight", lambda w: w.float()), "float32"),
+        (*changed("k_cache", lambda cache: cache[:, :, :1]), "[3, 16, 1, 128]"),
+        (*changed("k_cache", lambda cache: cache.to(BF16)), "bfloat16"),
+        (*changed("v_cache", lambda cache: cache[:2]), "[2, 16, 2, 128]"),
+        (*changed("v_cache", lambda cache: cache.to(E4M3)), "float8_e4m3fn"),
+        ("v_cache", lambda given: given["k_cache"], "k_cache"),
+        ("k_scale", 0.5, "fp8"),
+        ("eps", -1.0, "-1"),
+        ("kv_layout", "NDH", "NDH"),
+    ],
+    "rope_append fp8": [("k_scale", 0.0, "0"), ("v_scale", zeros(3), "[3]")],
+    "append_paged_kv_cache": [
+        (*changed("append_value", lambda v: v.float()), "float32"),
+        (*changed("paged_kv_cache", lambda cache: cache[:, :1]), "[7, 1, 16, 2, 128]"),
+        (*changed("paged_kv_cache", lambda cache: (cache[:, 0],)), "pair"),
+        (*changed("batch_indices", lambda indices: indices[:3]), "[3]"),
+        (*changed("kv_last_page_len", lambda lengths: lengths[:3]), "[3]"),
+    ],
+    "append_paged_mla_kv_cache": [(*changed("kpe_cache", lambda c: c[..., :32]), "[7, 16, 32]")],
+    "get_batch_indices_positions outputs": [
+        ("nnz", -1, "-1"),
+        (*changed("seq_lens", lambda lengths: lengths[:3]), "[3]"),
+        (*changed("positions", lambda positions: positions[:3]), "[3]"),
+    ],
+    "get_seq_lens": [("page_size", 0, "0")],
+    "gelu_and_mul": [
+        (*changed("input", lambda x: x[:, 1:]), "[9, 2047]"),
+        (*changed("input", lambda x: x[0, 0]), "[]"),
+        (*changed("out", lambda out: out[:8]), "[8, 1024]"),
+        (*changed("out", lambda out: out.float()), "float32"),
+        ("out", lambda given: given["input"][:, 1:1025], "input"),
+    ],
+    "segment_packbits": [
+        ("bitorder", "middle", "middle"),
+        (*changed("x", lambda x: x[None]), "[1, 4097]"),
+    ],
 }
 
 
@@ -240,7 +332,7 @@ def test_every_tensor_is_checked_for_its_kind_and_device(device, name):
 def test_activations_may_not_require_grad_but_parameters_may(device, name):
     call = CALLS[name](device)
     expected = call.copy()()
-    parameters = {"weight", "gemma", "beta", "sinks"}
+    parameters = {"weight", "gemma", "beta", "sinks", "q_weight", "k_weight", "cos_sin_cache"}
     for argument, x in call.tensors.items():
         tracked = {argument: x.clone().requires_grad_(x.is_floating_point())}
         if argument in parameters or "scale" in argument:

@@ -10,14 +10,24 @@ import pytest
 import torch
 
 from tests.support.calls import CALLS
+from tests.support.checking import bits
 from tests.support.running import capture
 
 THREADS, TOTAL_CALLS = 4, 100_000
-WRITTEN = ("out", "input", "residual", "v", "s")  # By the calls that return nothing.
 
 
 def joined(parts):
     return torch.cat([words for part in parts for words in part])
+
+
+def written_by(call):
+    versions = {name: x._version for name, x in call.tensors.items()}
+    call()
+    return [name for name, x in call.tensors.items() if x._version > versions[name]]
+
+
+def words_of(x):
+    return x.view(-1).view(torch.int32) if x.nbytes % 4 == 0 else bits(x).view(-1).int()
 
 
 class Client:
@@ -25,6 +35,7 @@ class Client:
 
     def __init__(self):
         self.calls = {name: make("cuda").copy() for name, make in CALLS.items()}
+        self.written = {name: written_by(call.copy()) for name, call in self.calls.items()}
         parts = self.call_each()
         self.sizes, self.serial = [sum(map(len, part)) for part in parts], joined(parts)
         self.graph, self.replayed = capture(lambda: joined(self.call_each()))
@@ -35,11 +46,14 @@ class Client:
         """Returns, for each call, the words of each tensor that it writes."""
         parts = []
         for name, call in self.calls.items():
-            if "fused_add" in name or "in_place" in name:
+            if {*self.written[name]} - {
+                "out",
+                "lse",
+            }:  # A second call would see the first's result.
                 call = call.copy()
             tensors = call.tensors
-            results = call()[: -len(tensors)] or [tensors[n] for n in WRITTEN if n in tensors]
-            parts.append([x.view(-1).view(torch.int32) for x in results])
+            results = call()[: -len(tensors)] or [tensors[n] for n in self.written[name]]
+            parts.append([*map(words_of, results)])
         return parts
 
     def work(self, turns):

@@ -84,6 +84,31 @@ def test_stale_offsets_of_queries_may_be_anything(plan, keys, stale):
         assert_same_bits(stale, problem.run(), expected)
 
 
+@needs_pdl
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("apply_rope", "apply_rope_pos_ids", "apply_rope_with_cos_sin_cache", "rope_append"),
+        *("append_paged_kv_cache", "get_batch_indices_positions", "segment_packbits"),
+    ],
+)
+def test_stale_indices_may_be_anything(name):
+    """Each is stale by itself, and then all at once, as views of one buffer."""
+    original = CALLS[name]("cuda").copy()
+    expected = original.copy()()
+    indices = {n: x for n, x in original.tensors.items() if x.dtype in (torch.int32, torch.int64)}
+    for names in [*([n] for n in indices), [*indices]]:
+        source = torch.cat([indices[n].long() for n in names])
+        for stale in source.flip(0), source.roll(1), source + 2**30, -1 - source, source << 33:
+            call, views = original.copy(), stale.split([len(indices[n]) for n in names])
+            for n, view in zip(names, views, strict=True):
+                call.arguments[n] = view.view(indices[n].dtype)[:: 8 // indices[n].itemsize]
+            copy_late[(1,)](
+                *(x.view(torch.uint8) for x in (source, stale)), source.nbytes, DELAY_NS
+            )
+            assert_same_bits(f"{name} with stale {names}", call(), expected)
+
+
 @pytest.mark.parametrize("queries", [DECODE, 150])
 @pytest.mark.parametrize("plan", DEFAULT_PLANS, ids=str)
 def test_a_chain_of_our_own_kernels(target, queries, plan):

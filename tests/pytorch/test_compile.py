@@ -42,6 +42,33 @@ class Layer(torch.nn.Module):
         self.register_buffer("pages", randn((6, 2, 16, 2, 128), F16, device))
         self.register_buffer("latents", randn((6, 16, 576), F16, device))
         self.register_buffer("absorb", randn((256, 2 * 576), F16, device) / 16)
+        self.register_buffer("angles", torch.randn(65, 64).to(device))
+        self.register_buffer("new_pages", randn((63, 2, 16, 2, 128), F16, device))
+        self.register_buffer("new_latents", randn((63, 16, 256), F16, device))
+        self.register_buffer("steps", torch.arange(2000, device=device))
+        self.register_buffer("ones", torch.ones(2000, dtype=torch.int32, device=device))
+
+    def between_products(self, x, q, k, v, positions):
+        """Each token is a request of its own, with one page."""
+        tokens = x.shape[0]
+        steps, offsets = self.steps[:tokens], self.steps[: tokens + 1]
+        fl.apply_rope_inplace(q, k, offsets, positions)
+        fl.apply_llama31_rope_pos_ids_inplace(q, k, positions, 64)
+        fl.apply_rope_with_cos_sin_cache_inplace(positions, q, k, 128, self.angles)
+        rotated = fl.apply_llama31_rope(q, k, offsets, positions, interleave=True)
+        rotated = fl.apply_rope_pos_ids(*rotated, positions)
+        rotated = fl.apply_rope_with_cos_sin_cache(positions, *rotated, 128, self.angles)
+        caches = self.new_pages.unbind(1)
+        fl.rope_append(None, k, v, *caches, steps)
+        table = {"positions": positions, "cos_sin_cache": self.angles}
+        fl.rope_append(q, k, v, *caches, steps, **table, q_weight=self.head, k_weight=self.head)
+        lengths = fl.get_seq_lens(offsets, self.ones[:tokens], 16)
+        places = fl.get_batch_indices_positions(offsets, lengths, tokens)
+        fl.append_paged_kv_cache(k, v, *places, self.new_pages, steps, offsets, lengths)
+        halves = *x.split([192, 64], -1), *places, *self.new_latents.split([192, 64], -1)
+        fl.append_paged_mla_kv_cache(*halves, steps, offsets, lengths)
+        masks = fl.packbits(x.view(-1)), *fl.segment_packbits(x.view(-1), offsets)
+        return *rotated, fl.silu_and_mul(x), lengths, *masks
 
     def forward(self, x, residual, cache, table, lengths, scale):
         tokens, weight = x.shape[0], self.hidden
@@ -50,6 +77,7 @@ class Layer(torch.nn.Module):
         fl.rmsnorm(q, self.head, out=q)
         fl.gemma_rmsnorm(k, self.head, out=k)
         v = fl.rmsnorm(v, self.head)
+        between = self.between_products(x, q, k, v, lengths)
         new = fl.single_prefill_with_kv_cache_return_lse(q, k, v, causal=True, k_scale=scale)
         old = fl.single_prefill_with_kv_cache(
             q, *cache.unbind(1), window_left=2 * tokens, v_scale=1 / tokens, return_lse=True
@@ -70,7 +98,7 @@ class Layer(torch.nn.Module):
         fl.rmsnorm_quant(quantised[0], y, weight, scale)
         fl.fused_add_rmsnorm_quant(quantised[1], y, residual, weight, 0.03)
         fl.layernorm_quant(quantised[2], y, weight, weight, scale)
-        return *merged, *heads_as_parts, token, paged, latent, *quantised
+        return *merged, *heads_as_parts, token, paged, latent, *quantised, *between
 
 
 def layer_inputs(device, tokens, keys):
@@ -315,7 +343,11 @@ def test_opcheck(device):
         if "quant" in operator.__name__:
             continue  # opcheck cannot compare fp8 tensors.
         for x, parameter in zip(arguments, operator._schema.arguments, strict=True):
-            if x is not None and parameter.is_write and parameter.name in ("out", "lse"):
+            if (
+                x is not None
+                and parameter.is_write
+                and re.fullmatch("out|lse|.*_rope", parameter.name)
+            ):
                 bits(x).zero_()  # It was just allocated, and may hold NaN.
         torch.library.opcheck(operator, arguments)
         # That is what a graph is lowered to. Traced graphs hold this one.

@@ -89,6 +89,11 @@ def one_rounding_bound(truth, pytorch, dtype, magnitude):
     no less than four roundings of `magnitude`, the size of the terms involved.
     """
     slack = 2 * max(largest(pytorch - truth), 4 * roundoff(F32) * magnitude)
+    return rounding_bound(truth, slack, dtype)
+
+
+def rounding_bound(truth, slack, dtype):
+    """The error allowed to a value that is within `slack` of `truth` before it is rounded."""
     low, high = (reference.saturate((truth + s).float(), dtype).double() for s in (-slack, slack))
     truth = truth.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
     return torch.maximum(truth - low, high - truth)
@@ -121,6 +126,18 @@ def mismatch(name, got, expected, allowed=0.0):
     )
 
 
+def misrounded(name, got, truth, slack):
+    """`mismatch` for one rounding of a value within `slack` of `truth`. Overflow may saturate."""
+    limit, bound = torch.finfo(got.dtype).max, rounding_bound(truth, slack, got.dtype)
+    return mismatch(name, got.double().clamp(-limit, limit), truth.clamp(-limit, limit), bound)
+
+
+def changed_bits(name, got, expected):
+    if torch.equal(bits(got), bits(expected)):
+        return None
+    return mismatch(name, got, expected) or f"{name} differs"
+
+
 def stray_writes(name, x):
     """Nothing if the poison around `x` is whole, else a line on where it is not."""
     storage = bits(x).as_strided([x.untyped_storage().nbytes() // x.itemsize], [1], 0).clone()
@@ -139,8 +156,7 @@ def assert_no_faults(case, *faults):
 def assert_same_bits(case, got, expected):
     __tracebackhide__ = True
     for index, (a, b) in enumerate(zip(got, expected, strict=True)):
-        if not torch.equal(bits(a), bits(b)):
-            assert_no_faults(case, mismatch(f"tensor {index}", a, b) or f"tensor {index} differs")
+        assert_no_faults(case, changed_bits(f"tensor {index}", a, b))
 
 
 def describe(value):

@@ -28,6 +28,13 @@ class Draw(random.Random):
         at_an_edge = 16 * self.randint(1, 40) + self.randint(-1, 1)
         return self.one_of(self.randint(1, 700), self.randint(1, 20), at_an_edge)
 
+    def head_dim(self):
+        """A model's, a whole number of vectors, or any."""
+        return self.one_of(64, 96, 128, 256, 512, 8 * self.randint(1, 150), self.randint(2, 150))
+
+    def index_type(self):
+        return self.one_of(torch.int32, torch.int64)
+
     def scattered(self, x, unit=None):
         """`x` amid poison, with its leading axes in any order, and with gaps and an offset.
 
@@ -43,6 +50,19 @@ class Draw(random.Random):
     def strided(self, x):
         """`x` amid poison at any alignment, with a step on its last axis too."""
         return self.scattered(x[..., None], 1)[..., 0]
+
+    def laid_out(self, arguments):
+        """The arguments with every tensor scattered and, in some draws, one or all strided."""
+        unaligned = self.one_of([], [], [], [self.choice([*arguments])], arguments)
+
+        def lay_out(name, x):
+            if isinstance(x, tuple):
+                return tuple(lay_out(name, part) for part in x)
+            if not isinstance(x, torch.Tensor) or x.dim() == 0:
+                return x
+            return self.strided(x) if name in unaligned else self.scattered(x)
+
+        return {name: lay_out(name, x) for name, x in arguments.items()}
 
 
 def sweep(test):
