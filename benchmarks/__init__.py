@@ -5,7 +5,7 @@ import importlib
 from .harness.spec import Benchmark
 
 MODULES = (
-    *("decode", "batch", "prefill", "mla", "norm", "survey", "scaling"),
+    *("decode", "batch", "prefill", "mla", "norm", "layer", "survey", "scaling"),
     *("build_time", "host", "model", "interfaces"),
 )
 

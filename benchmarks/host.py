@@ -15,6 +15,7 @@ from .norm import OTHER_FORMS
 from .peers import flashinfer, flashinfer_modules, floors, pytorch
 from .problems.attention import Attention
 from .problems.batch import Batch, Requests, decoding
+from .problems.layer import Gated, Indexing, Mask, Projected
 from .problems.norm import Norm
 
 ATTENTION = {
@@ -29,6 +30,15 @@ NORM_CALLS = [
     *OTHER_FORMS,
     "rmsnorm_quant+float_scale",
 ]
+
+LAYER_CALLS = {
+    **{f"rope_{form}": Projected(form, 1) for form in ("table", "pos_ids", "llama31")},
+    **{f"append_{form}": Projected(form, 1) for form in ("paged", "mla")},
+    "rope_append": Projected("fused", 1),
+    "silu_and_mul": Gated("silu", 1),
+    "packbits": Mask(4096),
+    **{name: Indexing(name, 8) for name in ("get_batch_indices_positions", "get_seq_lens")},
+}
 
 BATCHES = {
     "decode": Batch(decoding(*(256,) * 8)),
@@ -79,6 +89,10 @@ def norm_calls(call: str) -> list[Contender]:
     return [*calls, pytorch.norm(problem), floors.launch()]
 
 
+def layer_calls(call: str) -> list[Contender]:
+    return [ours.layer(LAYER_CALLS[call]), flashinfer.layer(LAYER_CALLS[call]), floors.launch()]
+
+
 def batch_calls(call: str) -> list[Contender]:
     """The same call of both libraries. FlashInfer answers `batch_attention` with its XQA call."""
     name, _, step = call.partition("+")
@@ -114,4 +128,11 @@ BENCHMARKS = [
         "host_batch", "Calling or planning a batch", {"call": BATCH_CALLS}, batch_calls, "host"
     ),
     Benchmark("host_norm", "Calling a norm", {"call": NORM_CALLS}, norm_calls, "host"),
+    Benchmark(
+        "host_layer",
+        "Calling a layer's other operators",
+        {"call": [*LAYER_CALLS]},
+        layer_calls,
+        "host",
+    ),
 ]

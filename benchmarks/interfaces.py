@@ -12,6 +12,7 @@ from . import ours
 from .harness.spec import Benchmark, Call, Contender
 from .problems.attention import Attention
 from .problems.batch import Batch, Requests, decoding
+from .problems.layer import Gated, Projected
 from .problems.mla import Absorbed
 from .problems.norm import Norm
 
@@ -32,6 +33,8 @@ OPERATORS = {
     "batch_decode": ours.batch(Batch(decoding(*(256,) * 8))),
     "batch_prefill": ours.batch(Batch(Requests((256,) * 4, (100,) * 4))),
     "mla": ours.absorbed(Absorbed.of(decoding(*(256,) * 8, page_size=64), 16)),
+    "append": ours.layer(Projected("paged", 32)),
+    "silu_and_mul": ours.layer(Gated("silu", 32)),
 }
 
 

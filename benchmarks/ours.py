@@ -11,6 +11,7 @@ from flashinfer_lite.jit import prebuild
 from .harness.spec import Call, Contender
 from .problems.attention import Attention
 from .problems.batch import Batch, Metadata, Requests, sinks_of
+from .problems.layer import Gated, Indexing, LayerProblem, Mask, Projected
 from .problems.mla import SM_SCALE, WIDTHS, Absorbed
 from .problems.norm import Norm
 
@@ -63,6 +64,27 @@ def norm(problem: Norm) -> Contender:
         weight_dtypes=_names(problem.weight_dtype),
         norm_out_dtypes=_names(problem.out_dtype),
     )
+    return Contender("ours", problem, bind, needs=needs)
+
+
+def layer(problem: LayerProblem) -> Contender:
+    def bind(t) -> Call:
+        if not isinstance(problem, Projected) or problem.form != "fused":
+            return problem.bind(flashinfer_lite, t)
+        return functools.partial(
+            flashinfer_lite.rope_append,
+            *(t.q, t.k, t.v, t.k_cache, t.v_cache, t.slots),
+            positions=t.positions,
+            cos_sin_cache=t.table,
+            q_weight=t.q_weight,
+            k_weight=t.k_weight,
+        )
+
+    if isinstance(problem, Projected):
+        needs = _needs("rope", torch.bfloat16, kv_dtypes=_names(problem.cache_dtype))
+    else:
+        operator = {Gated: "activation", Mask: "packbits", Indexing: "page"}[type(problem)]
+        needs = _needs(operator, torch.bfloat16)
     return Contender("ours", problem, bind, needs=needs)
 
 

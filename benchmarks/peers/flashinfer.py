@@ -10,6 +10,7 @@ import torch
 from ..harness.spec import Call, Contender
 from ..problems.attention import Attention
 from ..problems.batch import RAGGED, Batch, Metadata, sinks_of
+from ..problems.layer import Gated, LayerProblem, Mask, Projected
 from ..problems.mla import SM_SCALE, WIDTHS, Absorbed
 from ..problems.norm import Norm
 from . import flashinfer_modules as modules
@@ -17,6 +18,7 @@ from .flashinfer_modules import Module
 
 _CUDA_CORE_GROUPS = (1, 2, 3, 4, 6, 8, 16)
 _XQA_PAGE_SIZES = (16, 32, 64, 128)
+_ROPE_HEAD_DIMS = (64, 128, 256, 512)
 _FP8_KV = "fp8 KV under 16-bit queries"
 
 
@@ -104,6 +106,26 @@ def norm(problem: Norm) -> Contender:
         return functools.partial(getattr(modules.load().norm, problem.form), *inputs)
 
     return Contender("flashinfer", problem, bind, needs=(modules.build, Module("norm")))
+
+
+def layer(problem: LayerProblem) -> Contender:
+    kinds, skip_reason = [], None
+    if isinstance(problem, Projected):
+        kinds = ["norm"] * (problem.form == "fused")
+        kinds += ["rope"] * problem.rotates + ["page"] * problem.stores
+        if problem.head_dim not in _ROPE_HEAD_DIMS:
+            skip_reason = "it has no such head dim"
+        elif problem.cache_dtype != torch.bfloat16:
+            skip_reason = "its append does not convert to fp8"
+    elif isinstance(problem, Gated):
+        kinds = [problem.form]
+    elif isinstance(problem, Mask):
+        kinds = ["quantization"]
+        skip_reason = "it waits for the GPU, so no graph can hold it" if problem.segments else None
+    needs = (modules.build, *map(Module, kinds)) if kinds else None
+    return Contender(
+        "flashinfer", problem, lambda t: problem.bind(modules.load(), t), skip_reason, needs
+    )
 
 
 def wrapper_and_plan(
