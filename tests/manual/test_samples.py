@@ -17,6 +17,7 @@ PAGE = ROOT / "docs" / "api.md"
         ("docs/api.md", "merged"),
         ("docs/serving.md", "direct"),
         ("docs/mla.md", "wrapped"),
+        ("docs/layer.md", "packed"),
         ("docs/integration.md", "tokens"),
     ],
 )
