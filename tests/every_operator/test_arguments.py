@@ -39,7 +39,8 @@ SIGNATURES = {
     "merge_state_in_place": "v, s, v_other, s_other, mask=None",
     "merge_states": "v, s",
     **{
-        f"apply_{family}{form}{place}": f"q, k, {positions}, rotary_dim=None, interleave=False, {rest}"
+        f"apply_{family}{form}{place}": f"q, k, {positions}, rotary_dim=None, "
+        f"interleave=False, {rest}"
         for family, rest in ROPE_FAMILIES.items()
         for form, positions in {"": "indptr, offsets", "_pos_ids": "pos_ids"}.items()
         for place in ("", "_inplace")
@@ -323,8 +324,10 @@ def test_every_tensor_is_checked_for_its_kind_and_device(device, name):
     required = inspect.signature(call.function).parameters
     for argument, x in call.tensors.items():
         assert_refused(call.copy(), {argument: x.to(elsewhere)}, argument, elsewhere)
-        assert_refused(call.copy(), {argument: [1, 2]}, argument, "list")
-        if required[argument].default is inspect.Parameter.empty:
+        annotation = str(required[argument].annotation)
+        shown = "int" if "tuple" in annotation else "list"  # A list may stand for a pair.
+        assert_refused(call.copy(), {argument: [1, 2]}, argument, shown)
+        if required[argument].default is inspect.Parameter.empty and "None" not in annotation:
             assert_refused(call.copy(), {argument: None}, argument, "None")
 
 

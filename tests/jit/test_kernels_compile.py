@@ -39,7 +39,18 @@ def build_faults(variants):
 @pytest.mark.parametrize("operator", prebuild.OPERATORS)
 @pytest.mark.parametrize("capability, dtype", COMMON)
 def test_common_variants_compile_without_spills(capability, dtype, operator):
-    assert not build_faults(prebuild.Selection([capability], [operator], [dtype]).variants())
+    variants = prebuild.Selection([capability], [operator], [dtype]).variants()
+    if operator in ("rope", "activation") and (capability, dtype) != (90, "bfloat16"):
+        # These have many libraries of one source, so the other targets share them out.
+        variants = variants[COMMON.index((capability, dtype)) % 3 :: 3]
+    assert not build_faults(variants)
+
+
+def test_the_fused_store_to_fp8_compiles_without_spills():
+    variants = prebuild.Selection(
+        [90], ["rope"], ["bfloat16"], kv_dtypes=["float8_e4m3fn"]
+    ).variants()
+    assert not build_faults([v for v in variants if "table_f32_weight" in v[0]])
 
 
 @pytest.mark.parametrize("dtype, head_dims", TUNED_ON_HOPPER, ids=str)

@@ -247,6 +247,43 @@ def test_writes_to_views_land_in_the_right_place(dynamic):
     assert_like_eager(functools.partial(run, compiled), functools.partial(run, step), inputs)
 
 
+def store(qkv, k_cache, v_cache, slots, table):
+    q, k, v = qkv.view(-1, 4, 8).split([2, 1, 1], 1)
+    fl.rope_append(q, k, v, k_cache, v_cache, slots, positions=slots, cos_sin_cache=table)
+
+
+def stored_by(function, views_of):
+    """The projection and the buffer of all layers' caches, after `function` on views of that."""
+    torch.manual_seed(0)
+    qkv, layers = torch.randn(3, 32), torch.randn(3, 2, 5, 4, 1, 8)
+    function(qkv, views_of(layers), torch.tensor([3, 7, 1]), torch.randn(9, 8))
+    return qkv, layers
+
+
+def test_caches_are_not_copied():
+    def step(qkv, views, slots, table):
+        whole, stacked, k_cache, v_cache = views
+        store(qkv, whole[0, 0], whole[0, 1], slots, table)
+        store(qkv, *stacked.unbind(1), slots, table)
+        store(qkv, k_cache, v_cache, slots, table)
+
+    def views_of(layers):
+        return [*map(torch.from_dlpack, [layers[:1], layers[1].transpose(0, 1), *layers[2]])]
+
+    results, [code] = run_and_get_code(stored_by, torch.compile(step, fullgraph=True), views_of)
+    assert_same_bits("stored", results, stored_by(step, views_of))
+    assert_only_calls(code)
+    assert "empty_strided" not in code.partition("def call")[2]
+
+
+def test_a_cache_that_is_a_view_of_a_larger_buffer_is_written_in_the_right_place():
+    def step(qkv, views, slots, table):
+        store(qkv, *views, slots, table)
+
+    compiled, views_of = torch.compile(step, fullgraph=True), lambda layers: [*layers[1]]
+    assert_same_bits("stored", stored_by(compiled, views_of), stored_by(step, views_of))
+
+
 class Served(torch.nn.Module):
     """A wrapper of each kind. Dynamo takes an int that it finds on a module for a constant."""
 
