@@ -26,6 +26,8 @@ def batch_attention(
     pos_encoding_mode: str = "NONE",
     causal: bool = False,
     window_left: int = -1,
+    window_right: int = -1,
+    alibi_slopes: Tensor | None = None,
     logits_soft_cap: float | None = None,
     sm_scale: float | Tensor | None = None,
     q_scale: float | Tensor | None = None,
@@ -83,6 +85,8 @@ def batch_attention(
         pos_encoding_mode: "NONE", "ROPE_LLAMA" (rotates q and k on the fly) or "ALIBI".
         causal: Attend to keys j <= p only.
         window_left: Attend to keys j >= p - window_left only. -1 is off. It does not imply causal.
+        window_right: Attend to keys j <= p + window_right only. -1 is off.
+        alibi_slopes: Float32 `[Hq]` or `[B, Hq]`. It turns ALiBi on, with these slopes.
         logits_soft_cap: c in `c * tanh(logit / c)`. None or 0 is off.
         sm_scale: Multiplies the logits. Defaults to `1 / sqrt(D)`.
         q_scale: Multiplies the logits. One value, or `[Hq]`.
@@ -116,9 +120,9 @@ def batch_attention(
         kv_lens, causal, kv_indptr, page_indices, last_page_len, kv_starts, kv_ends, kv_pad_counts,
     )  # fmt: skip
     options = (
-        kv_layout, pos_encoding_mode, window_left, logits_soft_cap, sm_scale, rope_scale,
-        rope_theta, q_scale, k_scale, v_scale, o_scale, custom_mask, packed_custom_mask,
-        mask_indptr, tree_mask, o_dtype,
+        kv_layout, pos_encoding_mode, window_left, window_right, alibi_slopes, logits_soft_cap,
+        sm_scale, rope_scale, rope_theta, q_scale, k_scale, v_scale, o_scale, custom_mask,
+        packed_custom_mask, mask_indptr, tree_mask, o_dtype,
     )  # fmt: skip
     binding = _dispatch if is_dynamo_compiling() else _native
     return binding.batch_attention(*requests + options)

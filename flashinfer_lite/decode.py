@@ -53,6 +53,8 @@ def single_decode_with_kv_cache(
     lse: Tensor | None = None,
     kv_len: Tensor | None = None,
     sinks: Tensor | None = None,
+    window_right: int = -1,
+    alibi_slopes: Tensor | None = None,
     enable_pdl: bool | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention of one query token, at position N - 1, over N cached keys.
@@ -79,6 +81,8 @@ def single_decode_with_kv_cache(
         lse: A contiguous tensor to receive the log-sum-exp, whatever `return_lse` says.
         kv_len: An int32 or int64 device scalar. Only that many leading keys count, and it is N.
         sinks: `[Hq]` unscaled natural-log logits that join the softmax and have no value.
+        window_right: As in prefill. No key lies to the right of this query, so it hides none.
+        alibi_slopes: Float32 `[Hq]`. It turns ALiBi on, with these slopes.
         enable_pdl: False turns off programmatic dependent launch, which is on where it exists.
 
     Returns:
@@ -87,7 +91,8 @@ def single_decode_with_kv_cache(
     binding = _dispatch if is_dynamo_compiling() else _native
     return binding.decode(
         q, k, v, sinks, return_lse, out, lse, enable_pdl, kv_layout, pos_encoding_mode, window_left,
-        logits_soft_cap, sm_scale, rope_scale, rope_theta, kv_len, k_scale, v_scale, q_scale,
+        window_right, alibi_slopes, logits_soft_cap, sm_scale, rope_scale, rope_theta, kv_len,
+        k_scale, v_scale, q_scale,
     )  # fmt: skip
 
 

@@ -61,6 +61,8 @@ def single_prefill_with_kv_cache(
     lse: Tensor | None = None,
     kv_len: Tensor | None = None,
     sinks: Tensor | None = None,
+    window_right: int = -1,
+    alibi_slopes: Tensor | None = None,
     enable_pdl: bool | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention of M query tokens over N keys. Query i is at position p = i + N - M.
@@ -100,6 +102,8 @@ def single_prefill_with_kv_cache(
         kv_len: An int32 or int64 device scalar. Only that many leading keys count, and it is the
             N in p. A mask keeps a column for every key of k.
         sinks: `[Hq]` unscaled natural-log logits that join the softmax and have no value.
+        window_right: Attend to keys j <= p + window_right only. -1 is off.
+        alibi_slopes: Float32 `[Hq]`. It turns ALiBi on, with these slopes.
         enable_pdl: False turns off programmatic dependent launch, which is on where it exists.
 
     Returns:
@@ -114,8 +118,9 @@ def single_prefill_with_kv_cache(
     binding = _dispatch if is_dynamo_compiling() else _native
     return binding.prefill(
         q, k, v, sinks, return_lse, out, lse, enable_pdl, kv_layout, pos_encoding_mode, window_left,
-        logits_soft_cap, sm_scale, rope_scale, rope_theta, kv_len, k_scale, v_scale, causal,
-        scale_q, scale_k, scale_v, custom_mask, packed_custom_mask, o_dtype,
+        window_right, alibi_slopes, logits_soft_cap, sm_scale, rope_scale, rope_theta, kv_len,
+        k_scale, v_scale, causal, scale_q, scale_k, scale_v, custom_mask, packed_custom_mask,
+        o_dtype,
     )  # fmt: skip
 
 

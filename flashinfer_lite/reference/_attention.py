@@ -23,6 +23,9 @@ def attention(
     pos_encoding_mode: str = "NONE",
     causal: bool = False,
     window_left: int = -1,
+    window_right: int = -1,
+    alibi_slopes: Tensor | None = None,
+    symmetric_alibi: bool = False,
     logits_soft_cap: float | None = None,
     sm_scale: Scale | None = None,
     q_scale: Scale | None = None,
@@ -42,8 +45,9 @@ def attention(
 ) -> tuple[Tensor, Tensor]:
     """Decode (q `[Hq, D]`) or prefill (q `[M, Hq, D]`), with the public functions' options.
 
-    No query sees a key at which the bool `is_padding` `[N]` is True. Returns the output in `dtype`
-    and the base-2 LSE in at least float32.
+    No query sees a key at which the bool `is_padding` `[N]` is True. With `symmetric_alibi` the
+    bias is flash-attn's, `-slope * |j - p|`. Returns the output in `dtype` and the base-2 LSE in
+    at least float32.
     """
     wide, device, leading = at_least_float32(dtype), q.device, q.shape[:-1]
     q = (q[None] if q.dim() == 2 else q).transpose(0, 1)
@@ -68,6 +72,8 @@ def attention(
     if pos_encoding_mode == "ROPE_LLAMA":
         q = _rotate(q, positions, rope_theta, rope_scale)
         k = _rotate(k, columns, rope_theta, rope_scale)
+    if pos_encoding_mode == "ALIBI" and alibi_slopes is None:
+        alibi_slopes = _computed_slopes(heads)
     if sinks is None:
         sinks = torch.full((heads,), -math.inf, device=device)
 
@@ -86,14 +92,17 @@ def attention(
             visible = offsets <= (0 if causal else queries)
         if window_left >= 0:
             visible = visible & (offsets >= -window_left)
+        if 0 <= window_right < queries:
+            visible = visible & (offsets <= window_right)
         if is_padding is not None:
             visible = visible & ~is_padding
 
         logits = _grouped_matmul(q[:, chunk], k.mT).to(wide)
         if logits_soft_cap:
             logits = logits_soft_cap * torch.tanh(logits / logits_soft_cap)
-        if pos_encoding_mode == "ALIBI":
-            logits = logits + alibi_slopes(heads).to(logits)[:, None, None] * offsets
+        if alibi_slopes is not None:
+            distances = -offsets.abs() if symmetric_alibi else offsets
+            logits = logits + alibi_slopes.to(logits).reshape(heads, 1, 1) * distances
         logits = logits.masked_fill(~visible, -math.inf)
         sink_column = sinks.to(wide)[:, None, None].expand(heads, len(offsets), 1)
         weights, chunk_lse = softmax(torch.cat([logits, sink_column], -1), -1, math.e)
@@ -123,6 +132,9 @@ def batch_attention(
     packed_custom_mask: Tensor | None = None,
     mask_indptr: Tensor | None = None,
     tree_mask: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    kv_indptr_counts_keys: bool = False,
+    common_kv_end: int | None = None,
     dtype: torch.dtype = torch.float32,
     **options: Any,
 ) -> tuple[Tensor, Tensor]:
@@ -131,6 +143,12 @@ def batch_attention(
         k, v = k.unbind(1)
     if kv_layout == "HND":
         k, v = k.transpose(-3, -2), v.transpose(-3, -2)
+    if common_kv_end is not None and block_tables is not None:
+        kv_lens = torch.full([len(block_tables)], common_kv_end)
+    elif common_kv_end is not None:
+        k, v = k[:, :common_kv_end], v[:, :common_kv_end]
+    elif kv_indptr_counts_keys and block_tables is not None and kv_indptr is not None:
+        kv_lens = _requests.summed_lengths(kv_indptr, block_tables.shape[1] * k.shape[1])
     gathers = _requests.key_gathers(
         k, block_tables, kv_indptr, page_indices, kv_lens, last_page_len, kv_starts, kv_ends
     )
@@ -147,9 +165,10 @@ def batch_attention(
             mask = _requests.flat_mask(masks, b, mask_starts[b], len(queries), len(keys))
         elif tree_mask is not None:
             mask = _requests.tree_mask(tree_mask.flatten(0, -2)[rows], b, len(keys))
+        slopes = None if alibi_slopes is None else alibi_slopes.expand(len(gathers), -1)[b]
         return attention(
             queries, keys, values, custom_mask=mask, is_padding=is_padding, scale_v=o_scale,
-            dtype=dtype, **options,
+            alibi_slopes=slopes, dtype=dtype, **options,
         )  # fmt: skip
 
     return _each_request(attend, q, q_indptr, len(gathers), v.shape[-1], dtype)
@@ -188,10 +207,21 @@ def alibi_slopes(heads: int) -> Tensor:
     return torch.tensor([2**-exponent for exponent in exponents], dtype=torch.float64)
 
 
-def _results(q: Tensor, k: Tensor, v: Tensor | None, o_dtype: Any = None, **_: Any) -> Forms:
+_computed_slopes = alibi_slopes  # For `attention`, whose parameter hides that name.
+
+
+def _results(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor | None,
+    o_dtype: Any = None,
+    natural_transposed_lse: bool | None = None,
+    **_: Any,
+) -> Forms:
     dtype = o_dtype or (torch.bfloat16 if q.dtype.itemsize == 1 else q.dtype)
     shape = q.shape[:-1] + (k if v is None else v).shape[-1:]
-    return {"out": (shape, dtype), "lse": (q.shape[:-1], torch.float32)}
+    rows = (*q.shape[:-3], *q.shape[-3:-1][::-1]) if natural_transposed_lse else q.shape[:-1]
+    return {"out": (shape, dtype), "lse": (rows, torch.float32)}
 
 
 def _mla_results(q_nope: Tensor, ckv: Tensor, **_: Any) -> Forms:
@@ -204,13 +234,14 @@ def _write(
     lse: Tensor | None = None,
     o_dtype: torch.dtype | None = None,
     max_q_len: int | None = None,
+    natural_transposed_lse: bool = False,
     **arguments: Any,
 ) -> None:
     """The type is that of `out` by now, and a hint changes no result."""
     results = function(**arguments)
     out.copy_(results[0])
     if lse is not None:
-        lse.copy_(results[1])
+        lse.copy_(results[1].mT * math.log(2) if natural_transposed_lse else results[1])
 
 
 @cpu_path("decode", "prefill", results=_results)

@@ -25,6 +25,14 @@ def query_rows(tokens: int, batch: int, q_indptr: Tensor | None) -> list[slice]:
     return [slice(b * tokens // batch, (b + 1) * tokens // batch) for b in range(batch)]
 
 
+def summed_lengths(kv_indptr: Tensor, room: int) -> Tensor:
+    """The lengths whose running sums are `kv_indptr`, for requests with `room` slots each."""
+    for b, span in enumerate(spans("kv_indptr", kv_indptr, 2**31 - 1, "as offsets never fall")):
+        limit = "the slots of the request's pages"
+        _within("kv_indptr", b + 1, span.stop, span.start, span.start + room, limit)
+    return kv_indptr.diff()
+
+
 def key_gathers(
     k: Tensor,
     block_tables: Tensor | None,

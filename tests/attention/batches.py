@@ -202,6 +202,8 @@ class Batch(Attention):
             k, v = (x.narrow(0, first_keys[b], n) for x in (self.dense_k, self.dense_v))
             mask = self.masks and self.masks[b]
             options["is_padding"] = self.is_padding and self.is_padding[b]
+            if (slopes := self.options.get("alibi_slopes")) is not None:
+                options["alibi_slopes"] = slopes[b] if slopes.dim() == 2 else slopes
             out[rows], lse[rows] = reference.attention(
                 q[rows], k, v, custom_mask=mask, dtype=dtype, **options
             )

@@ -18,6 +18,11 @@ def masked(p):
     p.using(custom_mask=p.mask(), logits_soft_cap=2.0)
 
 
+def with_slopes(p):
+    rows = [len(p.requests)] if isinstance(p, Batch) else []
+    p.using(alibi_slopes=p.tensor(torch.rand(*rows, p.heads) / 8), window_right=5)
+
+
 def short_window(p):
     p.limited_to(333).using(window_left=9)
 
@@ -65,6 +70,7 @@ CALLS = {
     "decode cluster": attention(DECODE, 1000, device_arguments, splits=4, merge="cluster"),
     "decode two kernels": attention(DECODE, 1000, device_arguments, splits=9, merge="kernel"),
     "decode alibi": attention(DECODE, 300, using(**ALIBI)),
+    "decode slopes": attention(DECODE, 300, with_slopes),
     "decode rope": attention(DECODE, 300, using(**ROPE)),
     "prefill": attention(150, 300),
     "prefill warp": attention(150, 600, device_arguments, kernel="warp"),
@@ -73,6 +79,7 @@ CALLS = {
     "prefill rope": attention(150, 300, using(**ROPE)),
     "prefill fp8": attention(150, 300, using(o_dtype=BF16), FP8),
     "prefill mask": attention(150, 300, lambda p: p.using(custom_mask=p.mask())),
+    "prefill slopes": attention(150, 300, with_slopes),
     "prefill packed": attention(
         150, 300, lambda p: p.using(packed_custom_mask=pack_bits(p.mask()))
     ),
@@ -89,6 +96,7 @@ CALLS = {
     "batch warp": batch(Batch, MIXED, batch_arguments, {"kernel": "warp"}, kv="list", page_size=1),
     "batch ragged": batch(Batch, MIXED, lambda p: p.masked("packed"), kv="ragged lens"),
     "batch padded": batch(Batch, [(4, 90), (4, 700)], lambda p: p.masked("tree"), kv="padded ends"),
+    "batch slopes": batch(Batch, MIXED, with_slopes, {"schedule": "grid"}, padding_tokens=2),
     "batch padding between keys": batch(
         Batch, MIXED, lambda p: p.padded_between_keys(), {"kernel": "hopper"}, kv="padded ends"
     ),
@@ -138,6 +146,7 @@ KERNEL_PATHS = {
     "batch list hopper ragged": batch(Batch, LONG, lambda p: p.masked("tree"), HOPPER, kv="ragged"),
     "batch list hopper paired": batch(Batch, LONG, plan=HOPPER | {"pairs": True, "sm_count": 2}),
     "batch list hopper window": batch(Batch, LONG, using(window_left=150), HOPPER),
+    "batch list hopper slopes": batch(Batch, LONG, with_slopes, HOPPER),
     "batch list hopper padding": batch(
         Batch, LONG, Batch.padded_between_keys, HOPPER, kv="padded ends"
     ),

@@ -50,6 +50,15 @@ def logit_options(draw, p, position, modifiers):
     return draw.some_of(**optional) | position
 
 
+def right_window_and_slopes(draw, p, modifiers, requests=None):
+    """Those that the wrappers lack. A batch may have a row of slopes for each of its `requests`."""
+    optional = {"window_right": draw.one_of(0, draw.randint(1, 4), draw.randint(1, 150), 2**31 - 1)}
+    if modifiers:
+        rows = [requests] if requests and draw.flip() else []
+        optional["alibi_slopes"] = draw.strided(p.tensor(torch.rand(*rows, p.heads) ** 4 / 2))
+    return draw.some_of(**optional)
+
+
 def requests(draw, many_rows=True, uniform=False):
     def queries():
         if many_rows:

@@ -89,6 +89,8 @@ OPTIONS = {
     "window": lambda p: {"window_left": 100},
     "causal window": lambda p: {"causal": True, "window_left": 21},
     "window of one": lambda p: {"causal": True, "window_left": 0},
+    "both windows": lambda p: {"window_left": 30, "window_right": 2},
+    "slopes": lambda p: {"alibi_slopes": p.tensor(torch.rand(len(p.requests), 8) / 16)},
     "soft cap": lambda p: {"logits_soft_cap": 1.5},
     "alibi": lambda p: ALIBI | {"causal": True},
     "alibi after cap": lambda p: ALIBI | {"logits_soft_cap": 2, "k_scale": 2, "window_left": 200},

@@ -62,6 +62,26 @@ def test_ranges_and_lse(queries, keys, causal, window):
 
 
 @LENGTHS
+@pytest.mark.parametrize("right", [0, 2, 2**31 - 1])
+def test_a_right_window_narrows_causal_and_masks(queries, keys, right):
+    q, k, v = qkv(queries, keys)
+    window = table(lambda p, j: j <= p + right, queries, keys)
+    causal, mask = table(lambda p, j: j <= p, queries, keys), torch.rand(queries, keys) < 0.6
+    for options, visible in ({}, True), ({"causal": True}, causal), ({"custom_mask": mask}, mask):
+        out, _ = attend(q, k, v, window_right=right, **options)
+        assert_close(out, sdpa(q, k, v, window & visible))
+
+
+@LENGTHS
+@pytest.mark.parametrize("mode", ["NONE", "ALIBI"])
+def test_given_slopes_replace_the_computed_ones(queries, keys, mode):
+    (q, k, v), slopes = qkv(queries, keys), randn(HEADS)
+    bias = slopes[:, None, None] * table(lambda p, j: j - p, queries, keys)
+    out, _ = attend(q, k, v, alibi_slopes=slopes, pos_encoding_mode=mode)
+    assert_close(out, sdpa(q, k, v, bias))
+
+
+@LENGTHS
 def test_masks_replace_causal_and_keep_the_window(queries, keys):
     q, k, v = qkv(queries, keys)
     mask = torch.rand(queries, keys) < 0.6

@@ -38,6 +38,7 @@ OPTIONS = {
     "wide soft cap": lambda p: {"logits_soft_cap": 30.0, "sm_scale": 0.5},
     "alibi": lambda p: ALIBI,
     "alibi after cap": lambda p: ALIBI | {"logits_soft_cap": 2, "k_scale": 2, "window_left": 200},
+    "slopes": lambda p: {"alibi_slopes": p.tensor(torch.rand(8) / 16)},
     "rope": lambda p: ROPE,
     "rope theta and scale": lambda p: ROPE | {"rope_theta": 5e5, "rope_scale": 8.0},
     "rope cap and window": lambda p: ROPE | {"logits_soft_cap": 2.0, "window_left": 77},
@@ -61,6 +62,8 @@ OPTIONS = {
 PREFILL_OPTIONS = {
     "causal": lambda p: {"causal": True},
     "causal window": lambda p: {"causal": True, "window_left": 64},
+    "right window": lambda p: {"window_right": 1},
+    "mask and right window": lambda p: {"custom_mask": p.mask(), "causal": True, "window_right": 1},
     "causal alibi": lambda p: ALIBI | {"causal": True},
     "causal rope": lambda p: ROPE | {"causal": True},
     "mask": lambda p: {"custom_mask": p.mask()},
@@ -299,6 +302,7 @@ def test_out_sets_the_output_type(device):
 
 def test_hints_and_off_values_change_nothing(device):
     shared = {"logits_soft_cap": 0, "window_left": 2**40, "rope_theta": 5.0, "enable_pdl": False}
+    shared["window_right"] = 2**40
     decode, prefill = Attention(device, DECODE, 333), Attention(device, 150, 333)
     assert_same_bits("decode", decode.run(use_tensor_cores=True, **shared), decode.run())
     with_hints = flashinfer_lite.single_prefill_with_kv_cache_return_lse(

@@ -16,6 +16,7 @@ from tests.attention.draws import (
     logit_options,
     page_size,
     requests,
+    right_window_and_slopes,
     scale,
     scatter_batch,
     sinks,
@@ -52,6 +53,7 @@ def test_attention(draw, target, variant, position, modifiers, many_rows):
     if draw.flip():
         p.limited_to(draw.randint(0, p.keys), draw.choice(INDEX_TYPES))
     p.using(**logit_options(draw, p, position, modifiers))
+    p.using(**right_window_and_slopes(draw, p, modifiers))
     p.using(**draw.some_of(k_scale=scale(draw, p), v_scale=scale(draw, p), sinks=sinks(draw, p)))
     if queries is DECODE:
         p.using(**draw.some_of(q_scale=scale(draw, p)))
@@ -106,6 +108,7 @@ def test_batch(draw, target, variant, position, modifiers, many_rows):
     scales = {name: scale(draw, p, count) for name, count in per_head.items()}
     p.using(**draw.some_of(**scales, sinks=sinks(draw, p), o_dtype=draw.choice(OUT_TYPES)))
     p.using(**logit_options(draw, p, position, modifiers))
+    p.using(**right_window_and_slopes(draw, p, modifiers, len(p.requests)))
     like_a_model(draw, p.with_garbage_pages_before_the_window())
     overrides = draw.some_of(schedule=draw.one_of("grid", "stream_k"), pairs=True)
     p.check([{}, {"sm_count": draw.randint(1, 300)} | overrides])

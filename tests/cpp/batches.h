@@ -10,11 +10,23 @@
 
 namespace flashinfer_lite {
 
-enum Form { kTable, kList, kListByLastPage, kRagged, kRaggedWithLens, kPadded, kPaddedWithLens };
+// kTableBySums has running sums of the lengths, and kFullTable one length for all requests.
+enum Form {
+  kTable,
+  kTableBySums,
+  kFullTable,
+  kList,
+  kListByLastPage,
+  kRagged,
+  kRaggedWithLens,
+  kPadded,
+  kPaddedWithLens
+};
 
 inline Form any_form() { return Form(between(kTable, kPaddedWithLens)); }
 inline bool is_paged(Form form) { return form <= kListByLastPage; }
-inline bool has_kv_indptr(Form form) { return form != kTable && form < kPadded; }
+inline bool has_table(Form form) { return form < kList; }
+inline bool has_kv_indptr(Form form) { return !has_table(form) && form < kPadded; }
 
 struct BatchShape {
   AttentionVariant variant;
@@ -25,7 +37,8 @@ struct BatchShape {
   bool has_q_indptr = true;
   std::optional<int64_t> max_q_len;
   bool causal = false;
-  int window = -1;
+  int window = -1, window_right = -1;
+  int common_kv_len = 0;            // Of kFullTable.
   DType mask_type = DType::kOther;  // For none.
   bool is_tree_mask = false;
   int mask_columns = 0;
@@ -59,15 +72,17 @@ class FakeBatch {
     if (!tail) in.v = keys("v", variant.v_dim());
     if (shape.has_q_indptr)
       in.requests.q_indptr = indices("q_indptr", requests + 1, values.q_indptr);
-    if (form == kTable)
+    if (has_table(form))
       in.requests.block_tables = tensor("table", {requests, shape.extent}, DType::kInt32);
-    if (form != kTable && is_paged(form))
+    if (!has_table(form) && is_paged(form))
       in.requests.page_indices = indices("pages", shape.extent, {});
-    if (has_kv_indptr(form))
+    in.flash_attn.kv_indptr_counts_keys = form == kTableBySums;
+    if (form == kFullTable) in.flash_attn.common_kv_end = shape.common_kv_len;
+    if (has_kv_indptr(form) || form == kTableBySums)
       in.requests.kv_indptr = indices("kv_indptr", requests + 1, values.begins);
     if (form >= kPadded) in.kv_starts = indices("kv_starts", requests, values.begins);
     if (form == kPadded) in.kv_ends = indices("kv_ends", requests, values.ends);
-    if (form != kRagged && form != kPadded) {
+    if (form != kTableBySums && form != kFullTable && form != kRagged && form != kPadded) {
       (form == kListByLastPage ? in.last_page_len : in.requests.kv_lens) =
           indices("lengths", requests, values.lengths);
     }
@@ -82,6 +97,7 @@ class FakeBatch {
     in.options.pos_encoding_mode = variant.rope ? "ROPE_LLAMA" : "NONE";
     in.requests.causal = shape.causal;
     in.options.window_left = shape.window;
+    in.options.window_right = shape.window_right;
     in.options.logits_soft_cap = variant.modifiers ? 30 : 0;
     in.o_dtype = DType::kFloat16;
     problem = !tail ? check_batch(in)

@@ -13,7 +13,8 @@ struct Sizes {
   int q_len, kv_len, kv_heads, group;
 };
 
-AttentionProblem problem_of(AttentionVariant variant, Sizes sizes, bool causal, int window) {
+AttentionProblem problem_of(AttentionVariant variant, Sizes sizes, bool causal, int window,
+                            int right = -1) {
   const FakeTensor q({sizes.q_len, sizes.kv_heads * sizes.group, variant.qk_dim()});
   const FakeTensor k({sizes.kv_len, sizes.kv_heads, variant.qk_dim()});
   const FakeTensor v({sizes.kv_len, sizes.kv_heads, variant.v_dim()});
@@ -23,6 +24,7 @@ AttentionProblem problem_of(AttentionVariant variant, Sizes sizes, bool causal, 
                   .v = v.view("v", variant.kv, 256),
                   .options = {.pos_encoding_mode = variant.rope ? "ROPE_LLAMA" : "NONE",
                               .window_left = window,
+                              .window_right = right,
                               .logits_soft_cap = variant.modifiers ? 30.0 : 0.0}},
        .causal = causal,
        .o_dtype = DType::kFloat16});
@@ -141,11 +143,12 @@ AttentionParams check_plan(Sizes sizes, AttentionVariant variant, Gpu gpu,
                            PlanOverrides overrides) {
   const bool causal = between(0, 1);
   const int window = one_of({-1, -1, 0, between(0, sizes.kv_len)});
-  CASE(sizes.q_len, sizes.kv_len, sizes.kv_heads, sizes.group, causal, window, variant.qk_dim(),
-       variant.v_dim(), int(variant.q), int(variant.kv), variant.rope, variant.modifiers,
-       gpu.capability, gpu.sm_count, gpu.shared_memory, int(overrides.kernel), overrides.splits,
-       int(overrides.merge));
-  AttentionProblem problem = problem_of(variant, sizes, causal, window);
+  const int right = one_of({-1, -1, between(0, sizes.q_len), INT32_MAX});
+  CASE(sizes.q_len, sizes.kv_len, sizes.kv_heads, sizes.group, causal, window, right,
+       variant.qk_dim(), variant.v_dim(), int(variant.q), int(variant.kv), variant.rope,
+       variant.modifiers, gpu.capability, gpu.sm_count, gpu.shared_memory, int(overrides.kernel),
+       overrides.splits, int(overrides.merge));
+  AttentionProblem problem = problem_of(variant, sizes, causal, window, right);
   const AttentionPlan plan = plan_attention(problem, gpu, overrides);
   check_resources(problem, plan, gpu);
   check_scratch(problem, plan, gpu, overrides.splits > 0);

@@ -355,11 +355,12 @@ BatchShape any_shape(int head_bits) {
   shape.has_q_indptr = between(0, 2);
   shape.causal = between(0, 1);
   shape.window = one_of({-1, -1, any_magnitude(12) - 1});
+  shape.window_right = one_of({-1, -1, any_magnitude(8) - 1});
   if (between(0, 5) == 0) {
     shape.variant = mla_variant(DType::kBFloat16);
     shape.form = one_of({kTable, kList});
     shape.group *= std::exchange(shape.kv_heads, 1);
-    shape.window = -1;
+    shape.window = shape.window_right = -1;
   }
   if (is_paged(shape.form)) shape.page_size = one_of({1, 16, any_magnitude(8), 8 * between(1, 50)});
   if (between(0, 1)) shape.max_q_len = any_magnitude(8) - 1;  // Right or wrong.
@@ -371,6 +372,7 @@ Metadata any_metadata(BatchShape& shape) {
   shape.requests = any_magnitude(6) - 1;
   const int token_bits = one_of({1, 3, shape.requests < 8 ? 8 : 4}), key_bits = between(1, 15);
   const int each = any_magnitude(token_bits), same_keys = one_of({0, 0, any_magnitude(key_bits)});
+  shape.common_kv_len = shape.requests > 0 ? same_keys : 0;
   const int gap = shape.has_q_indptr ? between(0, 2) : 0;
   const bool fills_room =
       shape.form == kListByLastPage || shape.form == kRagged || shape.form == kPadded;
@@ -378,7 +380,8 @@ Metadata any_metadata(BatchShape& shape) {
   shape.extent = values.begins[0];
   for (int index = 0; index < shape.requests; ++index) {
     const int tokens = shape.has_q_indptr ? one_of({0, 1, each, any_magnitude(token_bits)}) : each;
-    const int keys = same_keys ? same_keys : any_magnitude(key_bits) - 1;
+    const int keys =
+        same_keys || shape.form == kFullTable ? same_keys : any_magnitude(key_bits) - 1;
     const int room = ceil_div(keys, shape.page_size) + (fills_room ? 0 : between(0, 2));
     values.q_indptr.push_back(values.q_indptr.back() + tokens);
     values.ends.push_back(values.begins.back() + room);
@@ -386,6 +389,9 @@ Metadata any_metadata(BatchShape& shape) {
     values.lengths.push_back(shape.form == kListByLastPage ? (keys - 1) % shape.page_size + 1
                                                            : keys);
     shape.extent = max_of<int>(shape.extent, values.ends.back());
+  }
+  for (int index = 0; shape.form == kTableBySums && index < shape.requests; ++index) {
+    values.begins[index + 1] = values.begins[index] + values.lengths[index];
   }
   shape.tokens = values.q_indptr.back() + gap;
   return values;
@@ -397,6 +403,7 @@ void choose_huge_sizes(BatchShape& shape) {
   shape.requests = one_of({1 << 24, any_magnitude(24), any_magnitude(8)});
   shape.tokens = min_of(one_of({most_tokens, any_magnitude(30)}), most_tokens);
   shape.extent = one_of({kMaxExtent - 1, any_magnitude(30), any_magnitude(12) - 1});
+  shape.common_kv_len = between(0, shape.extent);
   if (shape.has_q_indptr) return;
   shape.requests = min_of(shape.requests, shape.tokens);
   shape.tokens -= shape.tokens % shape.requests;
@@ -409,9 +416,9 @@ SortedPlan checked_plan(int trial, const BatchShape& shape, BatchProblem& proble
   const AttentionVariant variant = shape.variant;
   CASE(trial, int(shape.form), shape.requests, shape.tokens, shape.kv_heads, shape.group,
        shape.page_size, shape.extent, shape.has_q_indptr, shape.max_q_len.value_or(-1),
-       shape.causal, shape.window, variant.qk_dim(), int(variant.q), int(variant.kv), variant.rope,
-       variant.modifiers, gpu.capability, gpu.sm_count, gpu.shared_memory, int(overrides.kernel),
-       overrides.splits, int(overrides.merge));
+       shape.causal, shape.window, shape.window_right, variant.qk_dim(), int(variant.q),
+       int(variant.kv), variant.rope, variant.modifiers, gpu.capability, gpu.sm_count,
+       gpu.shared_memory, int(overrides.kernel), overrides.splits, int(overrides.merge));
   const SortedPlan plan(problem, gpu, overrides);
   if (shape.tokens == 0) {
     CHECK(plan.attend_list.is_empty() && plan.attend_unlisted.is_empty() &&

@@ -27,11 +27,14 @@ Request expected_request(const BatchShape& shape, const Metadata& values, int in
   const Wide each = shape.tokens / shape.requests;
   const Wide q_begin = shape.has_q_indptr ? values.q_indptr[index] : index * each;
   const Wide q_end = shape.has_q_indptr ? values.q_indptr[index + 1] : q_begin + each;
-  const Wide begin = form == kTable ? 0 : values.begins[index];
+  const Wide begin = has_table(form) ? 0 : values.begins[index];
   const Wide end = has_kv_indptr(form) ? values.begins[index + 1]
                    : form == kPadded   ? values.ends[index]
                                        : shape.extent;
-  const Wide room = (end - begin) * shape.page_size, length = values.lengths[index];
+  const Wide room = (end - begin) * shape.page_size;
+  const Wide length = form == kTableBySums ? Wide{values.begins[index + 1]} - values.begins[index]
+                      : form == kFullTable ? shape.common_kv_len
+                                           : values.lengths[index];
   const Wide keys = form == kRagged || form == kPadded ? room
                     : form != kListByLastPage          ? length
                     : room > 0                         ? room - shape.page_size + length
@@ -40,6 +43,8 @@ Request expected_request(const BatchShape& shape, const Metadata& values, int in
   bool is_valid = 0 <= q_begin && q_begin <= q_end && q_end <= shape.tokens && 0 <= begin &&
                   begin <= end && end <= shape.extent && 0 <= keys && keys <= room &&
                   keys < kMaxExtent && (form != kListByLastPage || length >= 0);
+  if (form == kTableBySums)
+    is_valid &= values.begins[index] >= 0 && values.begins[index + 1] <= INT32_MAX;
   const int bits = shape.mask_type == DType::kUInt8 ? 8 : 1;
   if (is_valid && shape.is_tree_mask) {
     is_valid = tokens <= Wide{shape.mask_columns} * bits;
@@ -91,6 +96,9 @@ int check_any_batch(int trial) {
                   any_values(shape.requests + 1, shape.extent),
                   any_values(shape.requests, shape.extent), any_values(shape.requests, longest),
                   any_values(shape.requests, shape.mask_columns)};
+  shape.common_kv_len = between(0, min_of(longest, kMaxExtent - 1));
+  if (shape.form == kTableBySums)
+    values.begins = any_values(shape.requests + 1, longest + longest / 2);
   // A request without pages has no last page, and no rule for its length.
   for (int index = 0; shape.form == kListByLastPage && index < shape.requests; ++index) {
     if (values.begins[index] == values.begins[index + 1])
@@ -111,7 +119,7 @@ int check_any_batch(int trial) {
     if (most_keys < kMaxExtent) CHECK(search.fault.is_found() == (request.q_len == kBadRequest));
     if (request.q_len == kBadRequest) continue;
     if (params.mask.data) check_mask(shape, params, request);
-    if (valid++ == index && most_keys > 0 && most_keys < kMaxExtent / shape.requests) {
+    if (valid++ == index && params.kv_capacity > 0 && most_keys < kMaxExtent / shape.requests) {
       const KeyRange slots = gathered_slots(params.batch, request);
       CHECK(slots.begin >= next_slot);
       next_slot = slots.end;

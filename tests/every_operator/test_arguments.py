@@ -11,7 +11,10 @@ from tests.support.bad_arguments import assert_refused, changed, every_other_col
 from tests.support.calls import CALLS
 from tests.support.checking import BF16, E4M3, E5M2, F16, F32, F64, assert_same_bits, bits, describe
 
-ATTENTION_EXTRAS = "*, out=None, lse=None, kv_len=None, sinks=None, enable_pdl=None"
+ATTENTION_EXTRAS = (
+    "*, out=None, lse=None, kv_len=None, sinks=None, window_right=-1, alibi_slopes=None, "
+)
+ATTENTION_EXTRAS += "enable_pdl=None"
 ROPE_FAMILIES = {
     "rope": "rope_scale=1, rope_theta=10000.0",
     "llama31_rope": "rope_scale=8, rope_theta=500000.0, low_freq_factor=1, high_freq_factor=4, "
@@ -335,7 +338,8 @@ def test_every_tensor_is_checked_for_its_kind_and_device(device, name):
 def test_activations_may_not_require_grad_but_parameters_may(device, name):
     call = CALLS[name](device)
     expected = call.copy()()
-    parameters = {"weight", "gemma", "beta", "sinks", "q_weight", "k_weight", "cos_sin_cache"}
+    parameters = {"weight", "gemma", "beta", "sinks", "alibi_slopes"}
+    parameters |= {"q_weight", "k_weight", "cos_sin_cache"}
     for argument, x in call.tensors.items():
         tracked = {argument: x.clone().requires_grad_(x.is_floating_point())}
         if argument in parameters or "scale" in argument:

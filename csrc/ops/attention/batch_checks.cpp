@@ -49,9 +49,8 @@ int64_t check_kv_indptr(const TensorView& indptr, Batch& batch) {
   return indptr.sizes[0] - 1;
 }
 
-// Returns the number of requests. It turns kv_capacity from a page's slots into a request's.
-int64_t check_page_table(const BatchArguments& in, const TensorView& last_page_len,
-                         BatchParams& params) {
+// It turns kv_capacity from a page's slots into a request's.
+void check_table(const BatchArguments& in, BatchParams& params) {
   Batch& batch = params.batch;
   const TensorView& table = in.block_tables ? in.block_tables : in.page_indices;
   batch.pages.table = check_indices(table);
@@ -63,18 +62,56 @@ int64_t check_page_table(const BatchArguments& in, const TensorView& last_page_l
   batch.pages.entry_slots = batch.pages.size.value();
   const int64_t keys = batch.pages.count > 0 ? int64_t{batch.kv_extent} * params.kv_capacity : 0;
   params.kv_capacity = int(min_of<int64_t>(keys, kMaxExtent - 1));
+  if (in.block_tables && batch.pages.table) batch.pages.table_row_stride = table.byte_stride(0);
+}
+
+// Returns the number of requests.
+int64_t check_page_table(const BatchArguments& in, const TensorView& last_page_len,
+                         BatchParams& params) {
+  check_table(in, params);
   if (in.block_tables) {
     refuse({&in.kv_indptr, &in.page_indices, &last_page_len}, "with block_tables");
     if (!in.kv_lens) fail("kv_lens is None; expected each request's length, with block_tables");
-    if (batch.pages.table) batch.pages.table_row_stride = table.byte_stride(0);
-    return table.sizes[0];
+    return in.block_tables.sizes[0];
   }
   if (!in.kv_indptr) fail("kv_indptr is None; expected [requests + 1], with page_indices");
   if (in.kv_lens) refuse({&last_page_len}, "with kv_lens");
   if (!in.kv_lens && !last_page_len) {
     fail("last_page_len and kv_lens are None; expected one of them, with page_indices");
   }
-  return check_kv_indptr(in.kv_indptr, batch);
+  return check_kv_indptr(in.kv_indptr, params.batch);
+}
+
+// A block table without kv_lens. Its rows are measured in keys and not in pages, so that a
+// request's part of its row is its length.
+int64_t check_table_of_keys(const BatchAttentionArguments& in, BatchParams& params) {
+  const BatchArguments& requests = in.requests;
+  Batch& batch = params.batch;
+  refuse({&requests.kv_lens, &requests.page_indices, &in.last_page_len},
+         "when the lengths are given otherwise");
+  check_table(requests, params);
+  batch.pages.entry_slots = 1;
+  batch.kv_extent = params.kv_capacity;
+  const int64_t count = requests.block_tables.sizes[0];
+  if (in.flash_attn.common_kv_end) return count;
+  if (check_kv_indptr(requests.kv_indptr, batch) != count) {
+    fail("block_tables has ", count, " rows and kv_indptr has shape ", requests.kv_indptr.sizes,
+         "; expected one more offset than rows");
+  }
+  batch.has_kv_indptr = false;
+  batch.sums_kv_lens = true;
+  return count;
+}
+
+// Without kv_ends and kv_lens, every request ends at kv_extent.
+void check_common_kv_end(const BatchAttentionArguments& in, BatchParams& params) {
+  const int64_t end = *in.flash_attn.common_kv_end;
+  refuse({&in.requests.kv_indptr, &in.requests.kv_lens, &in.kv_ends}, "with common_kv_end");
+  if (end < 0 || end > params.kv_capacity) {
+    fail("the length of the cached keys is ", end, "; expected 0 to ", params.kv_capacity,
+         ", the room that each request has");
+  }
+  params.batch.kv_extent = params.kv_capacity = int(end);
 }
 
 void check_kv_ranks(const BatchAttentionArguments& in, const TensorView& k, const TensorView& v,
@@ -110,6 +147,10 @@ int64_t check_addressing(const BatchAttentionArguments& in, bool is_paged, Batch
   Batch& batch = params.batch;
   if (is_paged) {
     refuse({&in.kv_starts, &in.kv_ends, &in.kv_pad_counts}, "for paged k and v");
+    const bool has_sums = in.flash_attn.kv_indptr_counts_keys && in.requests.kv_indptr;
+    if (in.requests.block_tables && (has_sums || in.flash_attn.common_kv_end)) {
+      return check_table_of_keys(in, params);
+    }
     return check_page_table(in.requests, in.last_page_len, params);
   }
   if (in.requests.kv_indptr) {
@@ -167,9 +208,9 @@ void check_queries(const BatchArguments& in, const TensorView& q, BatchProblem& 
 
 // Causal requests that divide up one tensor or page list leave each other at least their own
 // tokens.
-int expected_kv_len(const BatchArguments& in, const BatchProblem& problem) {
+int expected_kv_len(const BatchProblem& problem) {
   const BatchParams& params = problem.params;
-  if (!in.kv_indptr || !params.causal) return params.kv_capacity;
+  if (!params.batch.has_kv_indptr || params.window_right != 0) return params.kv_capacity;
   const int longest = problem.expected_q_len;
   const int64_t others =
       min_of<int64_t>(params.q_len - longest, int64_t{max_of(params.batch.size - 1, 0)} * longest);
@@ -217,10 +258,18 @@ void check_masks(const BatchAttentionArguments& in, BatchParams& params) {
   if (leading_axes == 2) batch.mask_gap = 8 * request_gap(mask);
 }
 
+void describe_transposed_lse(const TensorView& q, AttentionParams& params) {
+  const int64_t tokens = clamp_to<int64_t>(q.sizes[q.rank() - 3], 1, kMaxExtent);
+  params.has_natural_transposed_lse = true;
+  params.transposed_lse = {FastDivisor(params.query_heads), FastDivisor(int(tokens))};
+}
+
 // The last step of both operators' checks.
 void finish(const BatchArguments& in, BatchProblem& problem) {
-  problem.params.causal = in.causal && !problem.params.mask.data;
-  problem.expected_kv_len = expected_kv_len(in, problem);
+  Batch& batch = problem.params.batch;
+  batch.most_kv_end = batch.sums_kv_lens ? INT32_MAX : batch.kv_extent;
+  set_causal(in.causal, problem.params);
+  problem.expected_kv_len = expected_kv_len(problem);
 }
 
 }  // namespace
@@ -249,11 +298,16 @@ BatchProblem check_batch(const BatchAttentionArguments& in) {
   problem.variant = check_tensors(in.q, k, v, in.options.kv_layout, params);
   describe_pages(k, v, params);
   const int64_t requests = check_addressing(in, is_paged, params);
+  if (in.flash_attn.common_kv_end) check_common_kv_end(in, params);
   params.batch.counts_last_page = bool(in.last_page_len);
   check_lengths(in.last_page_len ? in.last_page_len : in.requests.kv_lens, requests, params.batch);
   check_queries(in.requests, in.q, problem);
   check_masks(in, params);
-  check_options(in.options, problem.variant, params);
+  check_options(in.options, requests, problem.variant, params);
+  params.has_symmetric_alibi = in.flash_attn.symmetric_alibi;
+  if (in.flash_attn.natural_transposed_lse && (in.common.return_lse || in.common.lse)) {
+    describe_transposed_lse(in.q, params);
+  }
   multiply_by(params.logit_scale, in.q_scale, params.query_heads, 0);
   multiply_by(params.logit_scale, in.k_scale, 0, params.kv_heads);
   multiply_by(params.value_scale, in.o_scale);

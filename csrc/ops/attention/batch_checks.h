@@ -12,8 +12,6 @@ struct BatchProblem {
   int expected_q_len;   // The most tokens of a request, as far as shapes and the hint say.
   bool knows_q_len;     // Whether more than the number of all tokens went into that.
   int expected_kv_len;  // Likewise the most keys. Only speed depends on these.
-
-  int expected_rows() const { return expected_q_len * params.group.value(); }
 };
 
 BatchProblem check_batch(const BatchAttentionArguments& arguments);

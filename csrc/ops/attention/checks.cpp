@@ -23,6 +23,19 @@ void check_masks(const PrefillArguments& in, AttentionParams& params) {
   }
 }
 
+int64_t check_window(const char* name, int64_t keys) {
+  if (keys < -1) fail(name, " is ", keys, "; expected -1 for no window, or 0 or more");
+  return keys;
+}
+
+AlibiSlopes check_slopes(const TensorView& slopes, int64_t requests, int64_t heads) {
+  check_dtype(slopes, {DType::kFloat32});
+  const bool is_per_request = slopes.rank() == 2;
+  is_per_request ? check_shape(slopes, {requests, heads}) : check_shape(slopes, {heads});
+  return {static_cast<const float*>(slopes.data), is_per_request ? slopes.stride(0) : 0,
+          slopes.stride(is_per_request)};
+}
+
 // The checks of decode and prefill that come before their masks.
 void check_single(const SingleArguments& in, AttentionProblem& problem) {
   const std::string_view layout = in.options.kv_layout;
@@ -106,11 +119,13 @@ AttentionVariant check_tensors(const TensorView& q, const TensorView& k, const T
   return variant;
 }
 
-void check_options(const AttentionOptions& in, AttentionVariant& variant, AttentionParams& params) {
-  if (in.window_left < -1) {
-    fail("window_left is ", in.window_left, "; expected -1 for no window, or 0 or more");
-  }
-  params.window_left = in.window_left < params.kv_capacity ? int(in.window_left) : -1;
+void check_options(const AttentionOptions& in, int64_t requests, AttentionVariant& variant,
+                   AttentionParams& params) {
+  const int64_t left = check_window("window_left", in.window_left);
+  const int64_t right = check_window("window_right", in.window_right);
+  params.window_left = left < params.kv_capacity ? int(left) : -1;
+  // No key lies further to the right of a query than the last query does.
+  params.window_right = right >= 0 && right < params.q_len ? int(right) : kNoRightWindow;
 
   const double rope_scale = check_positive("rope_scale", in.rope_scale);
   const double rope_theta = check_positive("rope_theta", in.rope_theta);
@@ -118,11 +133,14 @@ void check_options(const AttentionOptions& in, AttentionVariant& variant, Attent
     variant.rope = true;
     params.rope = {0.5 * std::numbers::inv_pi / rope_scale,
                    std::pow(rope_theta, -2.0 / variant.qk_dim())};
-  } else if (in.pos_encoding_mode == "ALIBI") {
-    params.alibi_heads = int(std::bit_floor(unsigned(params.query_heads)));
-  } else if (in.pos_encoding_mode != "NONE") {
+  } else if (in.pos_encoding_mode != "ALIBI" && in.pos_encoding_mode != "NONE") {
     fail("pos_encoding_mode is '", in.pos_encoding_mode,
          "'; expected 'NONE', 'ROPE_LLAMA' or 'ALIBI'");
+  }
+  if (in.alibi_slopes)
+    params.alibi_slopes = check_slopes(in.alibi_slopes, requests, params.query_heads);
+  if (in.alibi_slopes || in.pos_encoding_mode == "ALIBI") {
+    params.alibi_heads = int(std::bit_floor(unsigned(params.query_heads)));
   }
   if (in.logits_soft_cap != 0) {
     // Beyond these, the cap or its inverse would leave float32, and no weight would change.
@@ -160,7 +178,7 @@ AttentionProblem check_decode(const DecodeArguments& in) {
   AttentionProblem problem;
   AttentionParams& params = problem.params;
   check_single(single, problem);
-  check_options(single.options, problem.variant, params);
+  check_options(single.options, 1, problem.variant, params);
   multiply_by(params.logit_scale, in.q_scale);
   multiply_by(params.logit_scale, single.k_scale);
   multiply_by(params.value_scale, single.v_scale);
@@ -175,8 +193,8 @@ AttentionProblem check_prefill(const PrefillArguments& in) {
   AttentionParams& params = problem.params;
   check_single(single, problem);
   check_masks(in, params);
-  params.causal = in.causal && !params.mask.data;
-  check_options(single.options, problem.variant, params);
+  check_options(single.options, 1, problem.variant, params);
+  set_causal(in.causal, params);
   multiply_by(params.logit_scale, single.k_scale);
   multiply_by(params.logit_scale, in.scale_q, params.query_heads, 0);
   multiply_by(params.logit_scale, in.scale_k, 0, params.kv_heads);

@@ -1,6 +1,8 @@
 // From the arguments of an attention call to a checked problem.
 #pragma once
 
+#include <utility>
+
 #include "ops/attention/params.h"
 #include "ops/attention/signature.h"
 #include "ops/attention/variant.h"
@@ -27,7 +29,12 @@ HeadRows check_rows(const TensorView& tensor, int token_axis, int head_axis);
 AttentionVariant check_tensors(const TensorView& q, const TensorView& k, const TensorView& v,
                                std::string_view layout, AttentionParams& params);
 // It comes after the masks, which decide on the variant too.
-void check_options(const AttentionOptions& in, AttentionVariant& variant, AttentionParams& params);
+void check_options(const AttentionOptions& in, int64_t requests, AttentionVariant& variant,
+                   AttentionParams& params);
+// It comes after the options, whose right window it narrows. A custom mask replaces it.
+inline void set_causal(bool causal, AttentionParams& params) {
+  if (causal && !params.mask.data) params.window_right = 0;
+}
 void check_common(const CommonArguments& in, DType q, std::optional<DType> o_dtype,
                   AttentionParams& params);
 
@@ -40,6 +47,7 @@ class OutputShape {
   }
   Shape of_out() const { return {sizes_, sizes_ + rank_}; }
   Shape of_lse() const { return {sizes_, sizes_ + rank_ - 1}; }
+  void swap_tokens_and_heads() { std::swap(sizes_[rank_ - 3], sizes_[rank_ - 2]); }
 
  private:
   int rank_;

@@ -10,8 +10,10 @@ constinit thread_local PlanOverrides plan_overrides;
 template <class Problem>
 void attend(Problem problem, const TensorView& q, const CommonArguments& in, Call& call) {
   const OutputShape shape(q, problem.variant.v_dim());
+  OutputShape lse_shape = shape;
+  if (problem.params.has_natural_transposed_lse) lse_shape.swap_tokens_and_heads();
   const Result out{in.out, shape.of_out(), problem.params.out_type};
-  const Result lse{in.lse, shape.of_lse(), DType::kFloat32};
+  const Result lse{in.lse, lse_shape.of_lse(), DType::kFloat32};
   call.run({out, lse}, [&](GpuStream& stream) {
     problem.params.out = in.out.data;
     problem.params.lse = static_cast<float*>(in.lse.data);

@@ -10,6 +10,9 @@ namespace flashinfer_lite {
 // Lengths, head counts and packed rows stay below this, so that sums of two fit an int.
 inline constexpr int kMaxExtent = 1 << 30;
 
+// A right window that hides no key from any query.
+inline constexpr int kNoRightWindow = kMaxExtent - 1;
+
 // Q, K or V in either layout. Strides are in bytes.
 struct HeadRows {
   const char* data = nullptr;
@@ -34,6 +37,24 @@ struct RopeTurns {
 // Rotation halves both Q and K, so that turning the largest fp16 cannot overflow. The logit scale
 // makes up for it.
 inline constexpr float kRopeShrink = 0.5f;
+
+// ALiBi's slopes, where they are given and not computed. Strides are in elements.
+struct AlibiSlopes {
+  const volatile float* data = nullptr;
+  int64_t request_stride = 0, head_stride = 0;
+};
+
+// A log-sum-exp of [request][query head][token]. Ragged queries count as one request.
+struct TransposedLse {
+  FastDivisor heads, tokens;
+
+  // `row` is an index into [request][token][query head].
+  FIL_HOST_DEVICE int place_of(int row) const {
+    const auto [token_of_call, head] = heads.divide(row);
+    const auto [request, token] = tokens.divide(token_of_call);
+    return (request * heads.value() + head) * tokens.value() + token;
+  }
+};
 
 enum class SplitMerge : uint8_t {
   kNone,
@@ -77,8 +98,10 @@ struct AttentionParams {
   Indices kv_len;  // kv_capacity if there is none.
   DType out_type = DType::kFloat16;
   DType sink_type = DType::kFloat32;
-  bool causal = false;
+  bool has_natural_transposed_lse = false;
+  bool has_symmetric_alibi = false;
   int window_left = -1;
+  int window_right = kNoRightWindow;  // A causal mask is a right window of 0.
   Schedule schedule;
 
   const void* sinks = nullptr;
@@ -89,6 +112,8 @@ struct AttentionParams {
   RopeTurns rope;
   ScaleProduct<2> value_scale;
   ScaleProduct<5> logit_scale;
+  AlibiSlopes alibi_slopes;
+  TransposedLse transposed_lse;
 
   FIL_HOST_DEVICE bool has_device_scales() const {
     return sinks || logit_scale.device_count || value_scale.device_count;

@@ -30,7 +30,7 @@ struct PrepassParams {
 // A batch's keys are copied into pages without a table, with a slot for every key that its
 // metadata could name: a page for each row of a table, or for each page that there was.
 inline int gathered_page_count(const Batch& batch) {
-  return !batch.pages.table ? batch.pages.count : batch.kv_begins ? 1 : batch.size;
+  return !batch.pages.table ? batch.pages.count : batch.has_kv_indptr ? 1 : batch.size;
 }
 
 inline int64_t nameable_keys(const Batch& batch) {

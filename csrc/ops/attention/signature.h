@@ -20,6 +20,8 @@ FIL_SIGNATURE(AttentionOptions,
               (Text, kv_layout, "NHD"),
               (Text, pos_encoding_mode, "NONE"),
               (Int, window_left, -1),
+              (Int, window_right, -1),
+              (Weight, alibi_slopes, {}),
               (Float, logits_soft_cap, 0),
               (Scale, sm_scale, {}),
               (Float, rope_scale, 1),
@@ -60,6 +62,17 @@ FIL_SIGNATURE(BatchArguments,
               (Weight, kv_indptr, {}),
               (Weight, page_indices, {}));
 
+// What flashinfer_lite/flash_attn.py needs to serve flash-attn's conventions with no extra launch.
+FIL_SIGNATURE(FlashAttnConventions,
+              // The log-sum-exp is natural, and its last two axes are [heads, tokens].
+              (Bool, natural_transposed_lse, false),
+              // ALiBi adds -slope * |j - p|.
+              (Bool, symmetric_alibi, false),
+              // Beside block_tables, kv_indptr holds the running sums of the lengths.
+              (Bool, kv_indptr_counts_keys, false),
+              // One number for all of kv_lens with block_tables, or of kv_ends with padded keys.
+              (OptionalInt, common_kv_end, {}));
+
 FIL_OPERATOR(batch_attention, BatchAttentionArguments,
              (Input, q),
              (Input, k),
@@ -80,7 +93,8 @@ FIL_OPERATOR(batch_attention, BatchAttentionArguments,
              (Weight, packed_custom_mask, {}),
              (Weight, mask_indptr, {}),
              (Weight, tree_mask, {}),
-             (OutputType, o_dtype, {}));
+             (OutputType, o_dtype, {}),
+             (FlashAttnConventions, flash_attn));
 
 FIL_OPERATOR(mla_attention, MlaArguments,
              (Input, q_nope),

@@ -65,9 +65,13 @@ struct Batch {
   // A request's part of a table's row or, without a table, of a page's slots. The default is all.
   Indices kv_begins, kv_ends;
   int kv_extent = 0;
+  int most_kv_end = 0;            // That is kv_extent, unless sums_kv_lens.
   Indices kv_lens;                // Without it, the keys fill that part.
   bool has_kv_indptr = false;     // kv_begins and kv_ends are views of it.
   bool counts_last_page = false;  // kv_lens has the keys of the last page alone.
+  // kv_begins and kv_ends are views of the running sums of the lengths, beside a block table. Each
+  // request then starts its row of the table.
+  bool sums_kv_lens = false;
   KvPages pages;
   FastDivisor request_items;  // The blocks of each request, under a fixed grid without q_indptr.
   StreamKParams stream_k;
@@ -135,11 +139,11 @@ FIL_HOST_DEVICE Request load_request(const BatchParams& params, int index) {
                           : units > 0 ? uint64_t{units - 1} * unit + length.low
                                       : 0;
   const Request request{int(q_end.low - q_begin.low), int(kv_len), index, int(q_begin.low),
-                        int(begin.low)};
+                        batch.sums_kv_lens ? 0 : int(begin.low)};
   // Without short circuits, whose branches would make the loads wait for each other.
   const bool is_valid = ((q_begin.high | q_end.high | begin.high | end.high | length.high) == 0) &
                         (q_begin.low <= q_end.low) & (q_end.low <= uint32_t(params.q_len)) &
-                        (begin.low <= end.low) & (end.low <= uint32_t(batch.kv_extent)) &
+                        (begin.low <= end.low) & (end.low <= uint32_t(batch.most_kv_end)) &
                         (kv_len <= uint64_t{units} * unit) &
                         (kv_len <= uint32_t(params.kv_capacity));
   return is_valid && (!kMayHaveMask || !batch.mask_element_bits || mask_covers(params, request))

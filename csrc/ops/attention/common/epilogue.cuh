@@ -38,12 +38,16 @@ class RowWriter {
 
   // Writes the log-sum-exp, or a partial state's max and sum, from the one thread of the row that
   // passes `is_leader`. Returns the factor for O, which is 1 / sum unless the state is partial.
+  // MLA has no transposed log-sum-exp, and no registers to spare for one.
+  template <bool kMayTranspose = true>
   FIL_DEVICE float write_stats(float max, float sum, bool is_leader) const {
     if (is_partial_) {
       if (is_leader) reinterpret_cast<float2*>(params_.partial_stats)[index_] = {max, sum};
       return 1;
     }
-    if (is_leader && params_.lse) params_.lse[index_] = log_sum_exp(max, sum);
+    if (is_leader && params_.lse) {
+      write_lse(log_sum_exp(max, sum), kMayTranspose && params_.has_natural_transposed_lse);
+    }
     return normaliser(sum);
   }
 
@@ -96,6 +100,14 @@ class RowWriter {
   }
 
  private:
+  FIL_DEVICE void write_lse(float lse, bool is_natural_and_transposed) const {
+    if (__builtin_expect(is_natural_and_transposed, false)) {
+      params_.lse[params_.transposed_lse.place_of(index_)] = lse * (1 / kLog2E);
+    } else {
+      params_.lse[index_] = lse;
+    }
+  }
+
   // Calls write<the destination's DType>(a pointer to the row's first element).
   template <class Write>
   FIL_DEVICE void with_destination(Write write) const {

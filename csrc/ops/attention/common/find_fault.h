@@ -21,17 +21,19 @@ FIL_HOST_DEVICE Request check_lengths(const BatchParams& params, FaultSearch& se
   const int q_begin = search.read(kQIndptr, batch.q_indptr, b, 0, params.q_len);
   const int q_end =
       search.read(kQIndptr, batch.q_indptr, b + 1, q_begin, params.q_len, batch.request_tokens);
-  const bool is_indptr = batch.has_kv_indptr;
-  const int begin = search.read(is_indptr ? kKvIndptr : kKvStarts, batch.kv_begins, b, 0, extent);
+  const bool is_indptr = batch.has_kv_indptr || batch.sums_kv_lens;
+  const int begin =
+      search.read(is_indptr ? kKvIndptr : kKvStarts, batch.kv_begins, b, 0, batch.most_kv_end);
+  const int most_end = begin + min_of(extent, batch.most_kv_end - begin);
   const int end =
       search.read(is_indptr ? kKvIndptr : kKvEnds, is_indptr ? batch.kv_begins : batch.kv_ends,
-                  b + is_indptr, begin, extent, extent);
+                  b + is_indptr, begin, most_end, extent);
   const int unit = batch.pages.entry_slots;
   const int room = int(min_of<int64_t>((int64_t{end} - begin) * unit, kMaxExtent - 1));
   const int length = !batch.counts_last_page ? search.read(kKvLens, batch.kv_lens, b, 0, room, room)
                      : room > 0 ? room - unit + search.read(kLastPageLen, batch.kv_lens, b, 0, unit)
                                 : 0;
-  return {q_end - q_begin, length, b, q_begin, begin};
+  return {q_end - q_begin, length, b, q_begin, batch.sums_kv_lens ? 0 : begin};
 }
 
 FIL_HOST_DEVICE void check_mask(const Batch& batch, Request request, FaultSearch& search) {

@@ -96,6 +96,15 @@ class LogitRules {
     }
   }
 
+  // Replaces the slope that set_row() has computed, if the slopes are given. Call it after the PDL
+  // wait, with `request` set. Padding tokens have neither keys nor a row of slopes.
+  FIL_DEVICE void load_slope(const AttentionParams& params, int r, int head) {
+    const AlibiSlopes& slopes = params.alibi_slopes;
+    if (!kModifiers || !slopes.data || request.kv_len == 0) return;
+    slope_[r] =
+        slopes.data[request.index * slopes.request_stride + head * slopes.head_stride] * kLog2E;
+  }
+
   // Loads a KV tile's bits of the custom mask. Call it before apply(), and best while Q K^T runs.
   // The rows of a token share its mask, so the warp reads each token once, with a key in each lane.
   template <class Params>
@@ -169,9 +178,14 @@ class LogitRules {
           [&](float& logit, int, int, int) { logit = cap * fast_tanh(logit * inverse); });
     }
     if (params.alibi_heads) {
-      logits.for_each([&](float& logit, int r, int c, int i) {
-        logit += slope_[r] * (float(own_key - request.position(token_[r])) + (8 * c + i));
-      });
+      const auto add_bias = [&](auto distance_of) {
+        logits.for_each([&](float& logit, int r, int c, int i) {
+          const float offset = float(own_key - request.position(token_[r])) + (8 * c + i);
+          logit += slope_[r] * distance_of(offset);
+        });
+      };
+      params.has_symmetric_alibi ? add_bias([](float offset) { return -fabsf(offset); })
+                                 : add_bias([](float offset) { return offset; });
     }
     if (has_custom_mask_) {
       logits.for_each([&](float& logit, int r, int c, int i) {

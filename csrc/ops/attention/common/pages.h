@@ -11,7 +11,7 @@ struct KvPages {
   Indices table;
   int64_t table_row_stride = 0;  // In bytes. It is 0 for a flat list of all requests' pages.
   FastDivisor size;              // Slots in a page.
-  int entry_slots = 1;           // Slots in one unit of a request's kv_start.
+  int entry_slots = 1;           // Slots in one unit of a request's kv_start and kv_extent.
   int count = 1;                 // Pages in the cache.
   int64_t k_stride = 0, v_stride = 0, tail_stride = 0;  // Bytes from one page to the next.
 };

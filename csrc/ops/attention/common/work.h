@@ -31,7 +31,7 @@ struct Request {
 FIL_HOST_DEVICE KeyRange visible_keys(const AttentionParams& params, Request request, int token) {
   const int position = request.position(token);
   return {params.window_left >= 0 ? max_of(position - params.window_left, 0) : 0,
-          params.causal ? position + 1 : request.kv_len};
+          min_of(position + params.window_right + 1, request.kv_len)};
 }
 
 // The keys that any of the request's queries may see. The others may hold anything, even NaN.

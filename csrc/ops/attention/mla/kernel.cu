@@ -198,7 +198,7 @@ FIL_DEVICE void run_softmax(const BatchParams& params, SharedMemory& memory) {
           const RowWriter<kMlaLatentDim> writer(params, destination(params, work, lane_row(r)),
                                                 is_partial(params, work));
           const bool is_leader = lane_row(r) < work.tile.rows && fragment_column() == 0;
-          return value_scale * writer.write_stats(softmax.max[r], softmax.sum[r], is_leader);
+          return value_scale * writer.write_stats<false>(softmax.max[r], softmax.sum[r], is_leader);
         };
         normalise = {factor(0), factor(1)};
       }

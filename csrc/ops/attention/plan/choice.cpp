@@ -135,7 +135,7 @@ Workload::Workload(AttentionVariant variant, const AttentionParams& params)
       kv_heads(params.kv_heads),
       group(params.group.value()),
       window_left(params.window_left),
-      causal(params.causal),
+      window_right(params.window_right),
       most_tokens(tokens),
       most_keys(kv_capacity),
       prepass_keys(kv_capacity) {}
@@ -160,7 +160,7 @@ std::optional<UnsplitWork> Workload::grid_work(const Kernel& kernel, int tile_ro
   const int bytes = key_bytes(kernel.variant);
   AttentionParams params;
   params.kv_heads = kv_heads, params.group = FastDivisor(group);
-  params.window_left = window_left, params.causal = causal;
+  params.window_left = window_left, params.window_right = window_right;
   if (!has_q_indptr) {
     return unsplit_work(params, {most_tokens, most_keys}, tile_rows, bytes, slices * requests);
   }

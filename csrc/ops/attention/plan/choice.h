@@ -46,8 +46,7 @@ struct Workload {
   explicit Workload(const BatchProblem& problem);
 
   AttentionVariant variant;
-  int tokens, kv_capacity, kv_heads, group, window_left;
-  bool causal;
+  int tokens, kv_capacity, kv_heads, group, window_left, window_right;
   int requests = 1;
   int most_tokens, most_keys;  // Of one request. A wrong `max_q_len` makes them wrong too.
   bool knows_most_tokens = true, has_q_indptr = false, has_kv_indptr = false;

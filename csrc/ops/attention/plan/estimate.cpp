@@ -111,8 +111,9 @@ float Estimator::microseconds(const Choice& choice, const Machine& machine,
     // The keys that the request's first and last tiles see.
     const float span = min_of(tokens, tile_tokens);
     const float window = workload_.window_left >= 0 ? workload_.window_left : kInfinity;
-    const float last = min_of(keys, workload_.causal ? window + span : window + tokens);
-    const float first = workload_.causal ? clamp_to(keys - tokens + span, 0.0f, last) : last;
+    const float reach = min_of(span + workload_.window_right, tokens);
+    const float last = min_of(keys, window + reach);
+    const float first = clamp_to(keys - (tokens - reach), 0.0f, last);
     const bool is_separate = choice.separates_decodes && tokens * group <= kFewRows;
     const float own_items = count * round_up(tokens / tile_tokens) * machine.items_per_tile;
     const float read_keys = count * workload_.kv_heads * min_of(keys, window + tokens);

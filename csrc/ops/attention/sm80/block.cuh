@@ -102,6 +102,8 @@ class Block {
     }
     // Scales on the device may have been read speculatively, so they are read again.
     if (params_.has_device_scales()) load_scales(work);
+    FIL_UNROLL
+    for (int r = 0; r < kRowGroups; ++r) rules_.load_slope(params_, r, heads_[r]);
     if (kVariant.hides_padding() && has_padding(params_, work)) rules_.keys.every.end = kHasPadding;
     wait_for_q(work);
 

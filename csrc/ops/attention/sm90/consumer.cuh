@@ -172,6 +172,7 @@ class Consumer {
       const int index = warp_ % 4 * 16 + 8 * r + fragment_row();
       const WorkDescriptor::Row row = descriptor().rows[index];
       rules_.set_row(params_, r, {row.token, row.head});
+      rules_.load_slope(params_, r, row.head);
       scales[r] = row.scale;
       sinks[r] = row.sink;
       epilogue_.rows[r] = descriptor().destinations[index];
