@@ -44,11 +44,14 @@ class Wrapper:
     """
 
     _operator: str
+    _backend = "auto"  # Engines set FlashInfer's attribute of this name. It has no effect.
 
     def __init__(self, workspace: Tensor, use_cuda_graph: bool, **buffers: Tensor | None) -> None:
         check_tensor("float_workspace_buffer", workspace)
         check_flag("use_cuda_graph", use_cuda_graph)
         self.device = workspace.device
+        # Engines hand this from one of FlashInfer's wrappers to another. Nothing here reads it.
+        self._int_workspace_buffer = workspace.new_empty(0, dtype=torch.uint8)
         self.is_cuda_graph_enabled = use_cuda_graph
         self._buffers = {
             name: self._as_buffer(name, x)

@@ -377,3 +377,95 @@ class CUDAGraphBatchDecodeWithPagedKVCacheWrapper(BatchDecodeWithPagedKVCacheWra
     ) -> None:
         buffers = indptr_buffer, indices_buffer, last_page_len_buffer
         super().__init__(workspace_buffer, kv_layout, True, use_tensor_cores, *buffers)
+
+
+def xqa_batch_decode_with_kv_cache(
+    query: Tensor,
+    kv_cache: PagedCache,
+    workspace_buffer: Tensor | None,
+    block_tables: Tensor,
+    seq_lens: Tensor,
+    max_seq_len: int,
+    bmm1_scale: Scale = 1.0,
+    bmm2_scale: Scale = 1.0,
+    window_left: int = -1,
+    out: Tensor | None = None,
+    sinks: Tensor | None = None,
+    kv_layout: str = "NHD",
+    enable_pdl: bool | None = None,
+    q_len_per_req: int = 1,
+    o_scale: Scale | None = 1.0,
+    mask: Tensor | None = None,
+    kv_cache_sf: None = None,
+    q_cu_seq_lens: Tensor | None = None,
+) -> Tensor:
+    """`trtllm_batch_decode_with_kv_cache`, with the NHD layout by default.
+
+    Args:
+        q_len_per_req: The rows of each request, or with `q_cu_seq_lens` a hint of the most.
+        q_cu_seq_lens: `[B + 1]`, the row of `query` at which each request starts.
+        out: Has the shape of `query`, or that of the result.
+
+    Returns:
+        `out`, or a new tensor. That has the shape of `query`, except that it is
+        `[B, q_len_per_req, Hq, D]` for several rows a request and no `q_cu_seq_lens`.
+    """
+    rows = out
+    if isinstance(out, Tensor) and out.dim() == 4 and out.is_contiguous():
+        rows = out.flatten(0, 1)
+    is_ragged = q_cu_seq_lens is not None
+    result: Any = trtllm_batch_decode_with_kv_cache(
+        query, kv_cache, workspace_buffer, block_tables, seq_lens, max_seq_len, bmm1_scale,
+        bmm2_scale, window_left, rows, sinks=sinks, kv_layout=kv_layout, enable_pdl=enable_pdl,
+        q_len_per_req=q_len_per_req, o_scale=o_scale, mask=mask, kv_cache_sf=kv_cache_sf,
+        max_q_len=q_len_per_req if is_ragged else None, cum_seq_lens_q=q_cu_seq_lens,
+    )  # fmt: skip
+    if out is not None:
+        return out
+    return (
+        result
+        if is_ragged or q_len_per_req in (1, None)
+        else result.unflatten(0, (-1, q_len_per_req))
+    )
+
+
+def fast_decode_plan(
+    self: BatchDecodeWithPagedKVCacheWrapper,
+    indptr: Tensor,
+    indices: Tensor,
+    last_page_len: Tensor,
+    num_qo_heads: int,
+    num_kv_heads: int,
+    head_dim: int,
+    page_size: int,
+    pos_encoding_mode: str = "NONE",
+    window_left: int = -1,
+    logits_soft_cap: float | None = None,
+    q_data_type: DataType | None = None,
+    kv_data_type: DataType | None = None,
+    data_type: DataType | None = None,
+    sm_scale: Scale | None = None,
+    rope_scale: float | None = None,
+    rope_theta: float | None = None,
+    non_blocking: bool = True,
+    fixed_split_size: None = None,
+    disable_split_kv: bool = False,
+    q_len_per_req: int = 1,
+    global_override_indptr_cpu: Tensor | None = None,
+) -> None:
+    """The wrapper's `plan`, with the output type of its last one.
+
+    `plan` already skips the copy of metadata that is in the wrapper's buffers. It reads nothing
+    back from the device, so `global_override_indptr_cpu`, a host copy of `indptr`, has no effect.
+    """
+    if not isinstance(self, BatchDecodeWithPagedKVCacheWrapper):
+        raise TypeError(f"self is {shown(self)}; expected a BatchDecodeWithPagedKVCacheWrapper")
+    o_data_type = None if self._planned is None else self._planned[0]["o_dtype"]
+    # Through the class, since engines put this function in place of a wrapper's own method.
+    BatchDecodeWithPagedKVCacheWrapper.plan(
+        self, indptr, indices, last_page_len, num_qo_heads, num_kv_heads, head_dim, page_size,
+        pos_encoding_mode, window_left, logits_soft_cap, q_data_type or data_type or "float16",
+        kv_data_type, o_data_type, data_type, sm_scale, rope_scale, rope_theta, non_blocking,
+        fixed_split_size=fixed_split_size, disable_split_kv=disable_split_kv,
+        q_len_per_req=q_len_per_req,
+    )  # fmt: skip

@@ -114,8 +114,10 @@ def check_each_argument(function, call, out):
         (decode, "trtllm_batch_decode_with_kv_cache", "trtllm decode"),
         (prefill, "trtllm_batch_context_with_kv_cache", "trtllm context"),
         (prefill, "fmha_v2_prefill_deepseek", "deepseek"),
+        (decode, "xqa_batch_decode_with_kv_cache", "xqa"),
+        (prefill, "trtllm_ragged_attention_deepseek", "trtllm ragged"),
     ],
-    ids=["trtllm decode", "trtllm context", "deepseek"],
+    ids=["trtllm decode", "trtllm context", "deepseek", "xqa", "trtllm ragged"],
 )
 def test_each_argument_of_an_adapter(module, name, entry):
     function, call = entry_point(entry)

@@ -42,6 +42,8 @@ WITHOUT_EFFECT = {
     *("workspace_buffer", "multi_ctas_kv_counter_buffer", "max_total_num_rows"),
     *("max_seq_len", "max_kv_len", "max_sequence_kv", "cum_seq_lens_kv", "kv_indptr_cpu"),
     *("bf16q_fp8kv_transform_mode", "request_order", "request_order_plan", "length_aware_schedule"),
+    *("q_seq_lens_cpu", "kv_seq_lens_cpu", "skip_all_rows_active_check"),
+    "num_elts_per_sage_attn_blk",
     *("query_layout", "kv_cache_layout", "scale_mode", "use_sinks"),
 }
 

@@ -177,6 +177,21 @@ def trtllm_context(p, **options):
     )
 
 
+def xqa_decode(p, **options):
+    tables = p.metadata["block_tables"], p.metadata["kv_lens"]
+    return decode.xqa_batch_decode_with_kv_cache(p.q, (p.k, p.v), None, *tables, 0, **options)
+
+
+def trtllm_ragged(p, **options):
+    arguments = {"bmm1_scale": 1.0, "bmm2_scale": 1.0, "o_sf_scale": -1.0, "window_left": -1}
+    arguments |= {"batch_size": len(p.keys), "enable_pdl": None, "is_causal": False}
+    arguments |= {"cum_seq_lens_q": p.metadata["q_indptr"], "return_lse": True}
+    arguments |= {"cum_seq_lens_kv": p.metadata["kv_indptr"]}
+    return prefill.trtllm_ragged_attention_deepseek(
+        p.q, p.k, p.v, None, lengths_of(p), max(p.queries), max(p.keys), **arguments | options
+    )
+
+
 def deepseek(p, **options):
     _, seq_len, num_heads, head_dim = p.q.shape
     arguments = {"out": poisoned((*p.q.shape[:-1], 128), BF16, p.device), "scale_softmax": 0.0}
@@ -200,6 +215,12 @@ def entry_point(name):
     if kind == "deepseek":
         p = deepseek_problem("cpu")
         return prefill.fmha_v2_prefill_deepseek, lambda **options: deepseek(p, **options)
+    if kind == "xqa":
+        p = Batch("cpu", [(1, 5), (1, 20)])
+        return decode.xqa_batch_decode_with_kv_cache, lambda **options: xqa_decode(p, **options)
+    if name == "trtllm ragged":
+        p = Batch("cpu", [(1, 5), (1, 20)], kv="ragged")
+        return prefill.trtllm_ragged_attention_deepseek, lambda **o: trtllm_ragged(p, **o)
     if kind == "trtllm":
         p = Batch("cpu", [(1, 5), (1, 20)], layout="HND")
         if method == "decode":

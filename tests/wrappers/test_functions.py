@@ -1,9 +1,12 @@
 """FlashInfer's batch functions that take no plan."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
 
+from flashinfer_lite import decode
 from tests.attention.batches import DECODES, MIXED, Batch
 from tests.support.checking import (
     BF16,
@@ -15,12 +18,18 @@ from tests.support.checking import (
 from tests.support.running import capture
 from tests.support.wrappers import (
     LN2,
+    PAGE_LIST,
+    Wrapped,
     check,
     deepseek,
     deepseek_lse,
     deepseek_problem,
+    problem_for,
+    steps_for,
     trtllm_context,
     trtllm_decode,
+    trtllm_ragged,
+    xqa_decode,
 )
 
 
@@ -130,3 +139,64 @@ def test_the_functions_neither_wait_nor_copy():
     pairs.zero_()
     graph.replay()
     assert_same_bits("replay", results, expected)
+
+
+def test_xqa_decode_defaults_to_nhd_and_groups_the_rows_of_a_request(device):
+    p = Batch(device, [(4, n) for n in (300, 5, 47)], q="uniform", causal=True, window_left=99)
+    p.using(sm_scale=0.05, v_scale=1.5, sinks=p.tensor(range(8)))
+    options = {"kv_layout": "NHD", "q_len_per_req": 4, "window_left": 99, "o_scale": 3.0}
+    options |= {"bmm1_scale": 0.05, "bmm2_scale": p.tensor(0.5), "sinks": p.options["sinks"]}
+    expected, lse = trtllm_decode(p, **options)
+    check(p, (expected, lse))
+    del options["kv_layout"]
+    grouped = expected.unflatten(0, (3, 4))
+    assert_same_bits("new", [xqa_decode(p, **options)], [grouped])
+    for like in expected, grouped:
+        out = poisoned(like.shape, like.dtype, device)
+        assert xqa_decode(p, out=out, **options) is out
+        assert_same_bits("out", [out], [like])
+
+
+def test_xqa_decode_of_ragged_drafts_with_a_mask(device):
+    p = Batch(device, [(5, 300), (1, 9), (3, 47)], layout="HND", sm_scale=0.1)
+    tree, starts = p.masked("packed tree").metadata["tree_mask"], p.metadata["q_indptr"]
+    options = {"bmm1_scale": 0.1, "mask": F.pad(tree, (0, -tree.shape[-1] % 4)).view(torch.uint16)}
+    _, lse = trtllm_decode(p, cum_seq_lens_q=starts, **options)
+    check(
+        p, (xqa_decode(p, kv_layout="HND", q_len_per_req=5, q_cu_seq_lens=starts, **options), lse)
+    )
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_trtllm_ragged_attention(device, causal):
+    p = Batch(device, MIXED, kv="ragged", causal=causal, window_left=200)
+    p.using(sm_scale=0.1, v_scale=0.5, sinks=p.tensor(range(8)))
+    options = {"bmm1_scale": 0.1, "bmm2_scale": p.tensor(0.5), "window_left": 200}
+    options |= {"is_causal": causal, "attention_sinks": p.options["sinks"]}
+    check(p, trtllm_ragged(p, **options))
+    longer = {"cum_seq_lens_kv": F.pad(p.metadata["kv_indptr"], (0, 2), value=-1)}
+    check(p, trtllm_ragged(p, **options, **longer))
+    with pytest.raises(ValueError, match="sage_attn_sfs is"):
+        trtllm_ragged(p, sage_attn_sfs=(None, p.tensor([1.0]), None, None))
+
+
+@pytest.mark.parametrize("graph", [False, True])
+def test_fast_decode_plan_in_place_of_a_wrappers_plan(device, graph):
+    first, *later = (p.using(o_dtype=BF16) for p in steps_for("decode", device))
+    wrapped = Wrapped("decode", first, graph)
+    wrapper = wrapped.wrapper
+    wrapper.plan(*map(first.metadata.get, PAGE_LIST), 8, 2, 128, 16, o_data_type=BF16)
+    wrapper.plan = functools.partial(decode.fast_decode_plan, wrapper)
+    for p in later:
+        offsets, sizes = p.metadata["kv_indptr"].cpu(), (p.heads, p.kv_heads, p.q.shape[-1], 16)
+        wrapper.plan(*map(p.metadata.get, PAGE_LIST), *sizes, global_override_indptr_cpu=offsets)
+        wrapped.check(p)
+
+
+def test_engines_may_share_a_workspace_and_name_a_back_end(device):
+    p = problem_for("decode", device)
+    wrapped, other = Wrapped("decode", p), Wrapped("paged", problem_for("paged", device)).wrapper
+    wrapped.wrapper._int_workspace_buffer = other._int_workspace_buffer
+    assert other._int_workspace_buffer.device.type == device and other._backend == "auto"
+    wrapped.wrapper._backend = "fa2"
+    wrapped.plan(p).check(p)
