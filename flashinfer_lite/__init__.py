@@ -6,6 +6,7 @@ Importing compiles nothing and does not initialise CUDA: each kernel is built on
 __version__ = "0.3.0"  # Before the imports, since the names of the torch operators hold it.
 
 from . import flash_attn as flash_attn
+from ._stand_in import stand_in as stand_in  # Not in __all__, which lists the operators.
 from .activation import gelu_and_mul, gelu_tanh_and_mul, silu_and_mul
 from .batch import batch_attention
 from .cascade import merge_state, merge_state_in_place, merge_states

@@ -1,4 +1,4 @@
-"""`python -m flashinfer_lite`: run the operators, `build` kernels ahead of use, or show `info`."""
+"""`python -m flashinfer_lite`: try the operators, `run` an engine on them, `build`, or `info`."""
 
 import argparse
 import dataclasses
@@ -7,11 +7,12 @@ import platform
 import re
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import torch
 
-from . import __version__, _demo, jit
-from .jit import cache, prebuild, recipes, toolchain
+from . import __version__, _demo, jit, stand_in
+from .jit import cache, model_config, prebuild, recipes, toolchain
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -22,8 +23,26 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.exit(f"flashinfer_lite: {error}")
 
 
-def _run(arguments: argparse.Namespace) -> None:
+def _try_operators(arguments: argparse.Namespace) -> None:
     _demo.run(arguments.tokens, arguments.context)
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    """Becomes the program, which so gets its own arguments, signals and exit status."""
+    words = arguments.program[arguments.program[:1] == ["--"] :]
+    if not words or words[0] in ("-h", "--help"):
+        arguments.print_help()
+        sys.exit(0 if words else 2)
+    if words[0].startswith("-") or words[0].endswith(".py"):
+        words = [sys.executable, *words]
+    stand_in()
+    try:
+        os.execvp(words[0], words)
+    except OSError as error:
+        raise ValueError(
+            f"the program is {words[0]!r}; expected a .py file, -m with a module, or a command "
+            f"({error.strerror})"
+        ) from None
 
 
 def _build(arguments: argparse.Namespace) -> None:
@@ -33,7 +52,13 @@ def _build(arguments: argparse.Namespace) -> None:
     if not arguments.capabilities:
         raise ValueError("no GPU is visible, so name the architectures, as in `--arch 80 90`.")
     fields = (field.name for field in dataclasses.fields(prebuild.Selection))
-    variants = prebuild.Selection(**{name: getattr(arguments, name) for name in fields}).variants()
+    given = {name: value for name in fields if (value := getattr(arguments, name))}
+    if arguments.model:
+        selection = prebuild.Selection(**model_config.options_for(arguments.model) | given)
+        selections = model_config.with_float32_logits(selection)
+    else:
+        selections = [prebuild.Selection(**given)]
+    variants = sorted({variant for each in selections for variant in each.variants()})
     if arguments.list:
         for name, _, _, arch in variants:
             print(f"{name}_sm{arch}")
@@ -109,7 +134,7 @@ def _parser() -> argparse.ArgumentParser:
         description="With no command, run decode, prefill and RMSNorm at Llama-3-8B's shapes and "
         "print each one's error and time.",
     )
-    parser.set_defaults(command=_run)
+    parser.set_defaults(command=_try_operators)
     parser.add_argument(
         "--tokens", type=_positive, help="prompt length (default: 4096, or 512 without a GPU)"
     )
@@ -119,13 +144,29 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers()
     commands.add_parser("info", help="show the toolchain and the cache").set_defaults(command=_info)
 
+    run = commands.add_parser(
+        "run",
+        help="run a program with this library as flashinfer and flash_attn",
+        usage="python -m flashinfer_lite run (SCRIPT.py | -m MODULE | COMMAND) [ARGUMENT ...]",
+        description="Run a program, and all its Python child processes, with `import flashinfer` "
+        "and `import flash_attn` giving this library.",
+        prefix_chars="\0",  # No word is an option of ours, so all of them reach the program.
+        add_help=False,
+    )
+    run.add_argument("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    run.set_defaults(command=_run, print_help=run.print_help)
+
     build = commands.add_parser(
         "build",
         help="build kernels ahead of use; needs no GPU",
         description="Build the kernels for every combination of these options.",
     )
-    defaults = prebuild.Selection(capabilities=())
-    build.set_defaults(command=_build, **dataclasses.asdict(defaults))
+    build.set_defaults(command=_build)
+    build.add_argument(
+        "--model",
+        type=Path,
+        help="a config.json or its folder; the other options then default to what serves it",
+    )
 
     def add_list(flag: str, field: str, help: str, parse: Callable[[str], object] = str) -> None:
         metavar = flag.removeprefix("--").upper()

@@ -1,5 +1,6 @@
 """`python -m flashinfer_lite` and its commands."""
 
+import json
 import os
 import re
 import subprocess
@@ -75,6 +76,58 @@ def test_each_build_option_adds_its_libraries(empty_cache, capsys, options, part
     more = set(listed(capsys, f"--arch 90 --dtype float16 {options}"))
     assert plain < more and all(re.search(part, name) for name in more - plain)
     assert not empty_cache.exists()
+
+
+LLAMA = {"torch_dtype": "bfloat16", "hidden_size": 2048, "num_attention_heads": 32}
+DEEPSEEK = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+FP8_CACHE = {"quantization_config": {"kv_cache_scheme": {"num_bits": 8, "type": "float"}}}
+
+
+@pytest.mark.parametrize(
+    "entries, flags, options",
+    [
+        ({}, "", ""),
+        ({"head_dim": 128}, "", "--head-dim 128"),
+        ({"head_dim": None, "torch_dtype": "float32"}, "", "--dtype float16 bfloat16"),
+        ({"dtype": "float16"}, "", "--dtype float16"),
+        ({"attn_logit_softcapping": 50.0}, "", "--modifiers"),
+        ({"layer_norm_eps": 1e-5}, "", "--weight-dtype same float32"),
+        (
+            {"text_config": {"head_dim": 256, "global_head_dim": 512, "torch_dtype": None}},
+            "",
+            "--head-dim 256 512",
+        ),
+        (DEEPSEEK, "", f"--head-dim 192/128 --operators {' '.join(prebuild.OPERATORS)}"),
+        (FP8_CACHE, "", "--kv-dtype same float8_e4m3fn --norm-out-dtype same float8_e4m3fn"),
+        ({}, "--kv-dtype float8_e5m2 --rope", "--kv-dtype float8_e5m2 --rope"),
+    ],
+)
+def test_a_models_config_stands_for_its_options(tmp_path, capsys, entries, flags, options):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA | entries))
+    operators = " ".join(name for name in prebuild.OPERATORS if name != "mla")
+    plain = f"--arch 90 --dtype bfloat16 --head-dim 64 --operators {operators}"
+    expected = set(listed(capsys, f"{plain} {options}"))
+    if "sampling" in prebuild.OPERATORS:
+        expected |= set(listed(capsys, "--arch 90 --operators sampling --dtype float32"))
+    for model in tmp_path, tmp_path / "config.json":
+        assert set(listed(capsys, f"--arch 90 --model {model} {flags}")) == expected
+
+
+@pytest.mark.parametrize(
+    "text, reason",
+    [
+        (None, "No such file"),
+        ("{", "Expecting"),
+        ("[]", "'list'"),
+        ("{}", "its hidden_size is None"),
+        ('{"head_dim": "128"}', "its head_dim is '128'"),
+    ],
+)
+def test_a_file_that_describes_no_model(tmp_path, text, reason):
+    if text:
+        (tmp_path / "config.json").write_text(text)
+    with pytest.raises(SystemExit, match=f"expected a decoder's config.json .*{reason}"):
+        main(["build", "--arch", "90", "--model", str(tmp_path)])
 
 
 def test_fp8_queries_add_only_their_attention_libraries(capsys):

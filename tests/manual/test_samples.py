@@ -5,7 +5,7 @@ import re
 import pytest
 
 import flashinfer_lite
-from tests.support.running import ROOT
+from tests.support.running import ROOT, run_python
 
 PAGE = ROOT / "docs" / "api.md"
 
@@ -32,6 +32,12 @@ def test_the_samples_run(device, page, result, monkeypatch, tmp_path):
     variables = {}
     exec(compile(script, page, "exec"), variables)
     assert variables[result].device.type == device
+
+
+def test_the_sample_of_standing_in_runs():
+    text = (ROOT / "docs/engines.md").read_text(encoding="utf-8")
+    (sample,) = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    assert run_python(f"{sample}print(rmsnorm.__module__)") == ["flashinfer_lite.norm"]
 
 
 def test_every_function_is_listed():
