@@ -6,7 +6,7 @@ from .harness.spec import Benchmark
 
 MODULES = (
     *("decode", "batch", "prefill", "mla", "norm", "layer", "survey", "scaling"),
-    *("build_time", "host", "model", "interfaces"),
+    *("build_time", "host", "model", "engine", "interfaces"),
 )
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from . import MODULES, load
+from . import MODULES, engine, load
 from .harness import nvbench, report, runner
 from .harness.measure import DEVICE
 from .harness.spec import PEERS, select
@@ -102,7 +102,8 @@ def main(argv: list[str] | None = None) -> int:
 
 def _report(measured: report.Measured, options: argparse.Namespace) -> None:
     tables = "".join(f"## {b.name}\n\n{report.full_table(b, cells)}\n\n" for b, cells in measured)
-    parts = [report.summary(measured), report.losses(measured), report.failures(measured)]
+    sections = report.summary, engine.table, report.losses, report.failures
+    parts = [section(measured) for section in sections]
     summary = "\n\n".join(filter(None, parts))
     print(tables + summary if len(measured) == 1 else summary)
     if options.md:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from . import load, plots
+from . import engine, load, plots
 from .harness import report
 from .harness.results import Cell, read_csv, write_csv
 
@@ -47,6 +47,7 @@ def render(measured: report.Measured) -> dict[str, str]:
         "setup": "\n\n".join(setups),
         "losses": report.losses(measured) or "None in these results.",
         "failures": report.failures(measured) or "None in these results.",
+        "engine": engine.table(measured),
         "build_time": "\n".join(map(_build_time, builds)),
     }
     by_name = {b.name: (b, cells) for b, cells in measured if report.counted(cells, b.measure)}

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from flashinfer_lite.testing.timers import EventTimer, HostTimer, L2Flush, capture
 
 from .pool import Pool
-from .results import GPU_MEASURES, Result, Timing
+from .results import GPU_MEASURES, SELF_TIMED, Result, Timing
 from .spec import Call, Contender, library
 
 DEVICE = torch.device("cuda", 0)
@@ -69,7 +69,7 @@ class Session:
                     count = MOST_CALLS_PER_GRAPH if measure in GPU_MEASURES else 1
                     sets[problem] = self._pool.input_sets(problem, count)
                 call = contender.bind(*sets[problem][0])
-                if measure == "build":
+                if measure in SELF_TIMED:
                     result.times[measure] = Timing.of([1e3 * seconds for seconds in call()])
                 else:
                     check_ms.append(_check(contender, sets[problem][0], call))

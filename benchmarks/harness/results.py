@@ -15,8 +15,11 @@ MEASURES = {
     "isolated": "isolated",
     "host": "host time",
     "wall": "wall clock",  # Of long calls that wait for the GPU.
-    "build": "build time",  # These calls time themselves, and return their samples in seconds.
+    "build": "build time",
+    "engine": "in an engine",
 }
+# These calls start processes that time themselves, and return their samples in seconds.
+SELF_TIMED = ("build", "engine")
 GPU_MEASURES = ("between", "graph", "isolated")
 
 

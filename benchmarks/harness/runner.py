@@ -25,7 +25,7 @@ import flashinfer_lite
 from flashinfer_lite.testing.timers import peak_bandwidth
 
 from .measure import DEVICE, CudaBroke, Session
-from .results import GPU_MEASURES, Cell, Result, write_csv
+from .results import GPU_MEASURES, SELF_TIMED, Cell, Result, write_csv
 from .spec import Axes, Benchmark, Contender, library
 
 PROCESSES = multiprocessing.get_context("spawn")  # CUDA does not survive a fork.
@@ -91,7 +91,7 @@ def run(benchmarks: Sequence[Benchmark], settings: Settings) -> list[Progress]:
     builds.start()
     supervise(*GPU_MEASURES)
     builds.join()
-    supervise("host", "wall")
+    supervise("host", "wall", "engine")
     return runs
 
 
@@ -117,9 +117,8 @@ def _follow_worker(runs: list[Progress], settings: Settings) -> bool:
 
     try:
         while run := next((run for run in runs if run.pending), None):
-            limit = (
-                SILENT_SECONDS_IN_A_BUILD if run.benchmark.measure == "build" else SILENT_SECONDS
-            )
+            is_slow = run.benchmark.measure in SELF_TIMED
+            limit = SILENT_SECONDS_IN_A_BUILD if is_slow else SILENT_SECONDS
             left = settings.deadline - time.monotonic()
             if left <= 0 or not receiver.poll(min(limit, left)):
                 if left <= limit:
