@@ -5,11 +5,12 @@ import functools
 import inspect
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
+from transformers.generation.continuous_batching import ContinuousBatchingManager
 from transformers.integrations.sdpa_attention import repeat_kv
 
 from ..batch import batch_attention
@@ -18,10 +19,14 @@ from ._transformers_mask import Mask, create_mask
 
 # transformers takes any name with "flash" in it for FlashAttention, and tries to import that.
 ATTENTION_NAME = "fi_lite"
+# Before 5.24, continuous batching calls the mask function too, after it has waited for the GPU to
+# find where each request ends. So there the model takes this name, which has no mask function.
+_PAGED_NAME = "fi_lite_paged"
 
 # What some models pass to their attention, and these kernels cannot honour.
-_UNSUPPORTED = ("position_bias", "head_mask", "indices", "block_indices", "sinks", "cache")
+_UNSUPPORTED = ("position_bias", "head_mask", "indices", "block_indices", "sinks")
 _DTYPES = (torch.float16, torch.bfloat16)
+_switch_others = ContinuousBatchingManager.switch_to_cb_friendly_attn
 
 
 def register_attention() -> str:
@@ -29,6 +34,8 @@ def register_attention() -> str:
     AttentionInterface.register(ATTENTION_NAME, _attention)
     # Without a mask function of the same name, transformers drops the padding mask in silence.
     AttentionMaskInterface.register(ATTENTION_NAME, create_mask)
+    AttentionInterface.register(_PAGED_NAME, _paged_attention)
+    ContinuousBatchingManager.switch_to_cb_friendly_attn = _switch_to_paged
     return ATTENTION_NAME
 
 
@@ -60,6 +67,81 @@ def _attention(
     **options: Any,
 ) -> tuple[Any, None]:
     """From `[B, heads, tokens, D]` inputs to a `[B, tokens, heads, D]` output, and no weights."""
+    if "write_index" in options:
+        inputs = query, key, value, attention_mask, dropout, scaling, softcap, s_aux
+        return _paged_attention(module, *inputs, **options)
+    query, key, value = _checked_inputs(query, key, value, dropout, s_aux, options)
+    mask = _checked_mask(module, attention_mask, query, key.shape[2], options)
+    if not isinstance(mask, Mask):
+        return _biased_attention(query, key, value, mask, scaling, softcap, s_aux), None
+    out = batch_attention(
+        query.transpose(1, 2), key, value, kv_layout="HND", sm_scale=scaling,
+        logits_soft_cap=softcap, sinks=s_aux, **mask.arguments(),
+    )  # fmt: skip
+    return out, None
+
+
+def _switch_to_paged(manager: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+    """Continuous batching would replace a back end that it does not know, or refuse it."""
+    name = model.config._attn_implementation
+    if name not in (ATTENTION_NAME, _PAGED_NAME):
+        _switch_others(manager, model, *args, **kwargs)
+    elif name == ATTENTION_NAME and not hasattr(masking_utils, "PagedAttentionCache"):
+        model.set_attn_implementation(_PAGED_NAME)
+        manager._original_attn_impl = name  # It goes back to this when it stops.
+
+
+def _paged_attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | Mask | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **options: Any,
+) -> tuple[Any, None]:
+    """As `_attention`, with B = 1 and the tokens of all requests one after another."""
+    if "write_index" not in options:
+        raise ValueError(
+            "the model is set up for continuous batching; expected that its manager is stopped "
+            "before any other call"
+        )
+    if attention_mask is not None:
+        raise ValueError("the model makes its own mask; expected none in continuous batching")
+    query, key, value = _checked_inputs(query, key, value, dropout, s_aux, options)
+    window = options.get("sliding_window", getattr(module, "sliding_window", None))
+    cache = options.get("cache")  # From transformers 5.24, the model has updated it already.
+    if cache is not None and "max_seqlen_q" in options:  # Before 5.19.
+        indices = options["read_index"], options["write_index"]
+        key, value = cache.update(key, value, module.layer_idx, *indices)
+        options["max_length_q"] = options["max_seqlen_q"]
+        if isinstance(offsets := options["cu_seq_lens_k"], dict):
+            options["cu_seq_lens_k"] = offsets["sliding_attention" if window else "full_attention"]
+    else:
+        if cache is not None:
+            key, value = cache.update(key, value, module.layer_idx, options)
+        key, value = key[0].transpose(0, 1), value[0].transpose(0, 1)
+    out = batch_attention(
+        query[0].transpose(0, 1), key, value, q_indptr=options["cu_seq_lens_q"],
+        max_q_len=options["max_length_q"], kv_indptr=options["cu_seq_lens_k"], causal=True,
+        window_left=window - 1 if window else -1, sm_scale=scaling, logits_soft_cap=softcap,
+        sinks=s_aux,
+    )  # fmt: skip
+    return cast(Tensor, out)[None], None
+
+
+def _checked_inputs(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout: float,
+    s_aux: Tensor | None,
+    options: dict[str, Any],
+) -> list[Tensor]:
+    """Refuses what the kernels cannot honour, and returns query, key and value in 16 bits."""
     if dropout:
         raise ValueError(f"dropout is {dropout}; expected 0, as it is after model.eval()")
     if options.get("output_attentions"):
@@ -70,15 +152,8 @@ def _attention(
     if s_aux is not None and s_aux.requires_grad and torch.is_grad_enabled():
         raise ValueError("the sinks require grad; expected a call under torch.no_grad()")
     if not query.dtype == key.dtype == value.dtype in _DTYPES:
-        query, key, value = _autocast(query, key, value)
-    mask = _checked_mask(module, attention_mask, query, key.shape[2], options)
-    if not isinstance(mask, Mask):
-        return _biased_attention(query, key, value, mask, scaling, softcap, s_aux), None
-    out = batch_attention(
-        query.transpose(1, 2), key, value, kv_layout="HND", sm_scale=scaling,
-        logits_soft_cap=softcap, sinks=s_aux, **mask.arguments(),
-    )  # fmt: skip
-    return out, None
+        return _autocast(query, key, value)
+    return [query, key, value]
 
 
 def _autocast(*inputs: Tensor) -> list[Tensor]:

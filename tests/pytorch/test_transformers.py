@@ -329,6 +329,63 @@ def test_encoders_with_and_without_a_mask(device):
     assert_like_eager(vision.eval().to(device), lambda m: m(image.to(m.dtype)).last_hidden_state)
 
 
+def generate_batch(model, prompts, max_new_tokens, **options):
+    """Each prompt's result. The batches are so small that prompts are chunked beside decodes."""
+    pytest.importorskip("psutil")
+    config = transformers.ContinuousBatchingConfig(
+        num_blocks=64, max_batch_tokens=32, max_memory_percent=0.5, **options
+    )
+    greedy = transformers.GenerationConfig(max_new_tokens=max_new_tokens, eos_token_id=-1)
+    results = model.generate_batch(prompts, greedy, config, progress_bar=False).values()
+    assert [result.error for result in results] == [None] * len(prompts)
+    return sorted(results, key=lambda result: prompts.index(result.prompt_ids))
+
+
+@pytest.mark.parametrize(
+    "name, graphs", [("llama", True), ("qwen3", False), ("gemma2", False), ("gpt_oss", False)]
+)
+def test_generate_batch(device, name, graphs, monkeypatch):
+    """Capturing a graph also shows that nothing waits for the GPU. Its batches are padded."""
+    monkeypatch.setattr(integration, "batch_attention", spy := Mock(wraps=batch_attention))
+    model, prompts = random_model(name, device), [torch.randint(1, 99, [n]) for n in (3, 50, 1, 20)]
+    ours, options = on_our_kernels(model), {"use_cuda_graph": graphs and device == "cuda"}
+    results = generate_batch(
+        ours, [x.tolist() for x in prompts], 8, return_logprobs=True, **options
+    )
+    assert "kv_indptr" in spy.call_args.kwargs
+    assert ours.config._attn_implementation == integration.ATTENTION_NAME
+
+    def logprobs(model, result):
+        ids = torch.tensor([result.prompt_ids + result.generated_tokens], device=device)
+        logits = model(ids[:, :-1], use_cache=False).logits[0, -8:]
+        return logits.float().log_softmax(-1).cpu()
+
+    truth, yardstick = (
+        torch.cat([logprobs(m, result) for result in results])
+        for m in (model, copy.deepcopy(model).to(F16))
+    )
+    bound = 2 * largest(yardstick - truth)
+    chosen = truth[range(32), [token for result in results for token in result.generated_tokens]]
+    reported = torch.tensor([x for result in results for x in result.logprobs])
+    assert_no_faults("ours", mismatch("logprobs", reported, chosen, bound))
+    assert largest(truth.amax(-1) - chosen) <= 2 * bound
+
+
+def test_continuous_batching_keeps_to_our_models_and_to_its_own_calls():
+    model, ids = random_model("llama"), torch.tensor([[1, 5, 6]])
+    ours, others = on_our_kernels(model), on_sdpa(model)
+    tokens = others.generate(ids, max_new_tokens=2)[0, 3:].tolist()
+    assert generate_batch(others, ids.tolist(), 2)[0].generated_tokens == tokens
+    padding = torch.tensor([[0, 1, 1]])
+    expected = ours(ids, padding).logits
+    ours.init_continuous_batching()
+    if ours.config._attn_implementation == integration.ATTENTION_NAME:
+        assert torch.equal(ours(ids, padding).logits, expected)
+    else:  # Under its other name it gets no mask, and would attend to the padding.
+        with pytest.raises(ValueError, match="set up for continuous batching"):
+            ours(ids, padding)
+
+
 def test_what_cannot_be_expressed_raises():
     model, (ids, mask) = on_our_kernels(random_model("llama")), padded_batch("cpu", 20)
     for bad in torch.zeros(3, 1, 20, 21, dtype=F16), torch.ones(3, 1, 20, 20, dtype=torch.int64):
@@ -472,3 +529,15 @@ def test_real_weights(smollm):
     assert_like_eager(model, in_steps(ids, mask, [ids.shape[1] - 1, 1], "static"))
     answers = on_our_kernels(model, BF16).generate(**batch, max_new_tokens=1)[:, -1:]
     assert tokenizer.batch_decode(answers) == [" Paris", " six"]
+
+
+def test_real_weights_give_the_greedy_text_of_sdpa(smollm):
+    tokenizer, model = smollm
+    prompts = ["The capital of France is", "Count with me: one, two, three, four, five,"]
+    batch, ours = tokenizer(prompts, padding=True, return_tensors="pt"), on_our_kernels(model)
+    expected, generated = (
+        m.generate(**batch, max_new_tokens=6)[:, -6:].tolist() for m in (on_sdpa(model), ours)
+    )
+    assert generated == expected
+    results = generate_batch(ours, tokenizer(prompts).input_ids, 6)
+    assert [result.generated_tokens for result in results] == expected
