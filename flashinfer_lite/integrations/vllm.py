@@ -130,9 +130,7 @@ class Attention(AttentionImpl[Metadata]):
         kv_sharing_target_layer_name: str | None = None,
         sinks: Tensor | None = None,
     ) -> None:
-        # vLLM has no way to declare the first, and skips its checks if a model names the back end.
-        if alibi_slopes is not None:
-            raise ValueError(f"the model has ALiBi; expected one without, for {NAME}")
+        # vLLM skips its own checks where a model hands the back end to a layer.
         if attn_type != AttentionType.DECODER:
             raise ValueError(f"attn_type is {attn_type}; expected decoder, for {NAME}")
         self.num_heads, self.head_size, self.scale = num_heads, head_size, float(scale)
@@ -140,10 +138,15 @@ class Attention(AttentionImpl[Metadata]):
         self.kv_cache_dtype, self.fp8_type = kv_cache_dtype, _FP8_TYPES.get(kv_cache_dtype)
         self.window_left = -1 if sliding_window is None else sliding_window - 1
         self.logits_soft_cap, self.sinks = logits_soft_cap, sinks
+        # vLLM makes its GPU the default device while it creates a model.
+        self.alibi_slopes = (
+            None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32)
+        )
 
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
         """vLLM's trial batches miss some kernels, and a request would wait while one is built."""
-        _warm_up(act_dtype, self.fp8_type or "same", self.head_size, bool(self.logits_soft_cap))
+        modifiers = bool(self.logits_soft_cap) or self.alibi_slopes is not None
+        _warm_up(act_dtype, self.fp8_type or "same", self.head_size, modifiers)
 
     def do_kv_cache_update(
         self,
@@ -186,7 +189,8 @@ class Attention(AttentionImpl[Metadata]):
             max_q_len=attn_metadata.max_query_len, block_tables=attn_metadata.block_table,
             kv_lens=attn_metadata.seq_lens, kv_layout="HND", causal=True,
             window_left=self.window_left, logits_soft_cap=self.logits_soft_cap,
-            sm_scale=self.scale, k_scale=k_scale, v_scale=v_scale, sinks=self.sinks, out=output,
+            alibi_slopes=self.alibi_slopes, sm_scale=self.scale, k_scale=k_scale, v_scale=v_scale,
+            sinks=self.sinks, out=output,
         )  # fmt: skip
         return output
 
@@ -202,7 +206,9 @@ class Attention(AttentionImpl[Metadata]):
 
 
 @functools.cache
-def _warm_up(dtype: torch.dtype, kv_dtype: torch.dtype | str, head_size: int, capped: bool) -> None:
+def _warm_up(
+    dtype: torch.dtype, kv_dtype: torch.dtype | str, head_size: int, modifiers: bool
+) -> None:
     warm_up(
-        ["batch"], dtypes=[dtype], kv_dtypes=[kv_dtype], head_dims=[head_size], modifiers=capped
+        ["batch"], dtypes=[dtype], kv_dtypes=[kv_dtype], head_dims=[head_size], modifiers=modifiers
     )

@@ -114,6 +114,8 @@ class Runner:
         if cap := self.options.get("logits_soft_cap"):
             logits = cap * torch.tanh(logits / cap)
         distances = positions[:, None] - torch.arange(len(k))
+        if slopes := self.options.get("alibi_slopes"):
+            logits -= torch.tensor(slopes)[:, None, None] * distances
         window = self.options.get("per_layer_sliding_window") or MOST_KEYS
         logits.masked_fill_((distances < 0) | (distances >= window), -torch.inf)
         sinks = self.options.get("sinks", torch.full([HEADS], -torch.inf)).cpu()
@@ -144,6 +146,7 @@ class Runner:
             "block_size": st.sampled_from([16, 32]),
             "layout": st.sampled_from(["LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC"]),
             "per_layer_sliding_window": st.sampled_from([None, 1, 9]),
+            "alibi_slopes": st.sampled_from([None, [0.5, 0.01, 0.2, 1.0]]),
             "logits_soft_cap": st.sampled_from([None, 0.8]),
         }
     ),
@@ -242,8 +245,6 @@ def test_vllm_refuses_what_is_lacking(backend, change, reason):
 
 
 def test_what_vllm_does_not_ask_about_raises(backend):
-    with pytest.raises(ValueError, match="has ALiBi"):
-        Runner(backend, alibi_slopes=[0.5] * HEADS)
     with pytest.raises(ValueError, match="attn_type is encoder"):
         Runner(backend, attn_type="encoder")
     for causal in False, torch.ones(REQUESTS, dtype=torch.bool):
