@@ -1,6 +1,8 @@
 // Lengths, offsets and tables on the device, of either integer type.
 #pragma once
 
+#include <type_traits>
+
 #include "base/common.h"
 
 namespace flashinfer_lite {
@@ -26,9 +28,11 @@ struct Indices {
     return {is_needed ? data : nullptr, stride, is_needed && is_int64};
   }
 
+  // A read that is not kSpeculative must come after the PDL wait, and may then be served by L1.
+  template <bool kSpeculative = true>
   FIL_HOST_DEVICE Index at_or(uint32_t index, uint32_t when_absent) const {
-    const auto* words =
-        reinterpret_cast<const volatile uint32_t*>(data + uint64_t{index} * uint32_t(stride));
+    using Word = std::conditional_t<kSpeculative, const volatile uint32_t, const uint32_t>;
+    const auto* words = reinterpret_cast<Word*>(data + uint64_t{index} * uint32_t(stride));
     Index value{when_absent};
     if (data) value.low = words[0];
     if (is_int64) value.high = words[1];

@@ -22,11 +22,13 @@ struct Indptr {
 
   // A binary search that first tries `guess`, so a right guess takes one trip to memory. Whatever
   // the offsets hold, it ends, and reads nothing outside them and `values`.
+  template <bool kSpeculative = false>
   FIL_HOST_DEVICE Segment find(int64_t element, int guess, const Indices& values) const {
     int low = 0, high = segments;
     for (int index = max_of(guess, 0); low < high; index = low + (high - low) / 2) {
-      const Index begin = offsets.at_or(index, 0), end = offsets.at_or(index + 1, 0);
-      const Index value = values.at_or(index, 0);
+      const Index begin = offsets.at_or<kSpeculative>(index, 0),
+                  end = offsets.at_or<kSpeculative>(index + 1, 0);
+      const Index value = values.at_or<kSpeculative>(index, 0);
       if (element < offsets.with_sign(begin)) {
         high = index;
       } else if (element >= offsets.with_sign(end)) {

@@ -24,11 +24,6 @@ FIL_HOST_DEVICE RandomBits philox(uint64_t key, uint64_t counter_low, uint64_t c
   return {uint64_t{c1} << 32 | c0, uint64_t{c3} << 32 | c2};
 }
 
-// Maps 64 random bits evenly to [0, count).
-FIL_HOST_DEVICE uint64_t uniform_below(uint64_t count, uint64_t bits) {
-  return uint64_t(static_cast<unsigned __int128>(count) * bits >> 64);
-}
-
 // A generator's key and offset for one launch. While a graph is being captured they are in device
 // memory, which torch updates before each replay, and `offset` adds to what is there.
 struct PhiloxState {

@@ -13,6 +13,7 @@
 //    from the speculative addresses may be issued first, and discarded on a mismatch.
 #pragma once
 
+#include "base/indices.h"
 #include "ptx/warp.cuh"
 
 namespace flashinfer_lite {
@@ -33,6 +34,10 @@ FIL_DEVICE void prefetch_l2(const void* global) {
   for (int byte = 0; byte < kBytes; byte += kCacheLine) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(global) + byte));
   }
+}
+
+FIL_DEVICE void prefetch_entry(const Indices& indices, uint32_t entry) {
+  if (indices) prefetch_l2(indices.data + uint64_t{entry} * uint32_t(indices.stride));
 }
 
 // Only after the PDL wait: L1 would keep what it read before.

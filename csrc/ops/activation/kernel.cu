@@ -64,7 +64,6 @@ static __global__ void __launch_bounds__(kActivationThreads)
 }
 
 FIL_EXPORT_KERNELS(activation_and_mul<0>, activation_and_mul<1>, activation_and_mul<2>,
-                   activation_and_mul<3>, activation_and_mul<4>, activation_and_mul<5>,
-                   activation_and_mul<6>)
+                   activation_and_mul<3>, activation_and_mul<4>)
 
 }  // namespace flashinfer_lite

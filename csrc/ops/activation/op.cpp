@@ -17,17 +17,15 @@ std::string library_name(VariantKey key) {
 
 const KernelSource kSource{"ops/activation/kernel.cu", library_name};
 
-// The first kernel whose vectors the rows allow. While there are too few vectors to fill the GPU,
-// latency is all that counts, and it is least if a thread has one short vector.
+// The first kernel whose vectors the rows allow. While there are few, latency is all that counts,
+// and the first kernel's short vectors have the least.
 int choose_kernel(const ActivationArguments& in, const Gpu& gpu) {
-  const bool is_small = in.out.elements() <= int64_t{gpu.sm_count} * 4096;
-  for (int kernel = is_small ? 1 : 0;; ++kernel) {
-    const auto [width, vectors] = kActivationKernels[kernel];
+  constexpr int64_t kFewElementsPerSm = 1024;
+  for (int kernel = in.out.elements() > gpu.sm_count * kFewElementsPerSm;; ++kernel) {
+    const int width = kActivationKernels[kernel].width;
     const int bytes = min_of(width * bytes_of(in.input.dtype), kVectorBytes);
-    if (width == 1) return kernel;
-    if (kernel == 1 && !is_small) continue;
-    if (in.out.sizes.back() % width == 0 && in.input.has_aligned_rows(bytes) &&
-        in.out.has_aligned_rows(bytes)) {
+    if (width == 1 || (in.out.sizes.back() % width == 0 && in.input.has_aligned_rows(bytes) &&
+                       in.out.has_aligned_rows(bytes))) {
       return kernel;
     }
   }
@@ -39,8 +37,7 @@ void launch(const ActivationArguments& in, Activation activation, GpuStream& str
   params.width = int(in.out.sizes.back());
   params.rows = int(in.out.elements() / params.width);
   params.axes = describe_rows({{&in.input, &params.input}, {&in.out, &params.out}});
-  const int kernel = TUNE("T_ACT", choose_kernel(in, stream.gpu));
-  const int kActivationThreads = TUNE("T_THREADS", 256);
+  const int kernel = choose_kernel(in, stream.gpu);
   const auto [width, vectors] = kActivationKernels[kernel];
   const int row_vectors = params.width / width;
   params.row_vectors = FastDivisor(row_vectors);

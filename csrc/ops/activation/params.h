@@ -30,7 +30,6 @@ inline constexpr int kActivationThreads = 256;
 struct ActivationShape {
   int width, vectors;
 };
-inline constexpr ActivationShape kActivationKernels[] = {{8, 1}, {4, 1}, {4, 2}, {2, 4},
-                                                         {1, 4}, {8, 2}, {2, 1}};
+inline constexpr ActivationShape kActivationKernels[] = {{4, 1}, {8, 1}, {4, 2}, {2, 4}, {1, 4}};
 
 }  // namespace flashinfer_lite

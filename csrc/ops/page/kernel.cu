@@ -10,7 +10,8 @@ static __global__ void batch_indices_positions(const __grid_constant__ BatchIndi
   if (token >= params.tokens) return;
   // A search before the PDL wait usually leaves one trip to memory for after it.
   const Indptr& indptr = params.append_indptr;
-  const int guess = indptr.find(token, indptr.guess(token, params.tokens), params.seq_lens).index;
+  const int guess =
+      indptr.find<true>(token, indptr.guess(token, params.tokens), params.seq_lens).index;
   pdl_wait();
   pdl_launch_dependents();
   const Segment request = indptr.find(token, guess, params.seq_lens);

@@ -1,5 +1,6 @@
-// Where a lane's rotations come from. Each source is made before the PDL wait, from positions that
-// may be stale. After it, read_position() asks for the true one, and load() waits for that.
+// Where a lane's rotations come from. Each source is made before the PDL wait, and if it
+// kSpeculates, from positions that may be stale. After it, read_position() asks for the true one,
+// and load() waits for that.
 #pragma once
 
 #include "base/rotation.cuh"
@@ -25,25 +26,31 @@ struct NoAngles {
 };
 
 // With kShared, the block works out each frequency once, in shared memory.
-template <int kPairs, bool kShared>
+template <int kPairs, bool kShared, bool kSpeculates>
 class ComputedAngles {
  public:
   // The whole block calls this.
   FIL_DEVICE ComputedAngles(const RopeParams& params, int token, bool)
       : params_(params), token_(token) {
+    const Indptr& indptr = params.indptr;
+    if (indptr.offsets) request_ = indptr.guess(token, params.tokens);
+    if (kSpeculates && lane_id() == 0) {
+      prefetch_entry(params.positions, indptr.offsets ? max_of(request_, 0) : token);
+      prefetch_entry(indptr.offsets, request_ + 1);
+    }
     if constexpr (kShared) {
       for (int pair = threadIdx.x; 2 * pair < params.operands[1].rotary_dim; pair += kRopeThreads) {
         shared_frequencies()[pair] = frequency(pair);
       }
       __syncthreads();
     }
-    if (params.indptr.offsets) request_ = params.indptr.guess(token, params.tokens);
-    read_position();  // This brings it into L2.
-    if (params.indptr.offsets) request_ = find_request().index;
+    if (kSpeculates && indptr.segments > 1) {
+      request_ = indptr.find<true>(token, request_, params.positions).index;
+    }
   }
 
   FIL_DEVICE void read_position() {
-    if (!params_.indptr.offsets) position_ = params_.positions.at_or(token_, 0);
+    if (!params_.indptr.offsets) position_ = params_.positions.at_or<false>(token_, 0);
   }
 
   FIL_DEVICE void choose(PairRuns<kPairs> pairs) { pairs_ = pairs; }
@@ -88,26 +95,27 @@ class ComputedAngles {
   Index position_;
 };
 
-template <int kPairs, DType kType>
+template <int kPairs, DType kType, bool kSpeculates>
 class TableAngles {
  public:
   // One group of each token `prefetches` its row.
   FIL_DEVICE TableAngles(const RopeParams& params, int token, bool prefetches)
       : params_(params), token_(token) {
-    read_position();
+    if (!kSpeculates) return;
+    position_ = params.positions.at_or(token, 0);
     guess_ = uint64_t{position_} < uint64_t(params.table.rows) ? uint64_t{position_} : 0;
     constexpr int kLine = kCacheLine / sizeof(Element<kType>);
     const int column = threadIdx.x % (1 << params.log2_lanes) * kLine;
-    if (kPairs > 1 && prefetches && column < params.operands[1].rotary_dim) {
+    if (prefetches && column < params.operands[1].rotary_dim) {
       prefetch_l2(row(guess_) + column);
     }
   }
 
-  FIL_DEVICE void read_position() { position_ = params_.positions.at_or(token_, 0); }
+  FIL_DEVICE void read_position() { position_ = params_.positions.at_or<false>(token_, 0); }
 
   FIL_DEVICE void choose(PairRuns<kPairs> pairs) {
     pairs_ = {pairs.first, no_hoist(pairs.distance)};
-    guessed_cosines_ = pinned(row(guess_) + pairs.first * column_stride());
+    if (kSpeculates) guessed_cosines_ = pinned(row(guess_) + pairs.first * column_stride());
   }
 
   // The guessed row is loaded while the true position is still on its way.
@@ -125,9 +133,9 @@ class TableAngles {
         sin[run] = *reinterpret_cast<const Run*>(sines + run * pairs_.distance);
       }
     };
-    load_from(guessed_cosines_);
+    if (kSpeculates) load_from(guessed_cosines_);
     const int64_t position = params_.positions.with_sign(position_);
-    if (position != guess_) {
+    if (!kSpeculates || position != guess_) {
       if (uint64_t(position) >= uint64_t(table.rows)) {
         stop(params_.fault, {IndexArgument::kPositions, 0, token_, position, 0, table.rows - 1});
       }

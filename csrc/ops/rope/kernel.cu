@@ -108,10 +108,13 @@ FIL_DEVICE Vector<float, kWidth> divided(Vector<float, kWidth> x, float scale) {
 
 // A lane takes one piece of each of kHeads heads or, with kLoops, as many pieces as the width
 // needs.
-template <int kElements, int kHeadCount, bool kHasLoop>
+template <int kElements, int kHeadCount, bool kHasLoop, int kB = 4>
 struct RopePath {
   static constexpr int kWidth = kElements, kHeads = kHeadCount;
+  static constexpr int kBlocks = kB;
   static constexpr bool kLoops = kHasLoop;
+  // In a large grid, most blocks start after the previous kernel has ended.
+  static constexpr bool kSpeculates = kHeads == 1 && !kLoops;
 };
 struct OneHeadALane : RopePath<kVectorWidth, 1, false> {};
 struct ManyHeadsALane : RopePath<kVectorWidth, kManyHeads, false> {};
@@ -119,15 +122,13 @@ struct LoopOverVectors : RopePath<kVectorWidth, 1, true> {};
 struct LoopOverElements : RopePath<1, 1, true> {};
 
 template <class Path>
-static __global__ void __launch_bounds__(kRopeThreads, Path::kLoops ? 4
-                                                                    : (Path::kHeads > 2 ? 4
-                                                                       : kNormalises    ? 5
-                                                                                        : 6))
+static __global__ void __launch_bounds__(kRopeThreads, Path::kBlocks)
     rope_append(const __grid_constant__ RopeParams params) {
   constexpr int kWidth = Path::kWidth, kHeads = Path::kHeads;
   using Angles = std::conditional_t<
-      kVariant.angles == RopeAngles::kTable, TableAngles<kWidth, kVariant.table>,
-      std::conditional_t<kRotates, ComputedAngles<kWidth, !Path::kLoops>, NoAngles>>;
+      kVariant.angles == RopeAngles::kTable, TableAngles<kWidth, kVariant.table, Path::kSpeculates>,
+      std::conditional_t<kRotates, ComputedAngles<kWidth, !Path::kLoops, Path::kSpeculates>,
+                         NoAngles>>;
 
   const int lanes = 1 << params.log2_lanes, lane = threadIdx.x & (lanes - 1);
   const auto [own_token, group] = params.groups_per_token.divide(
@@ -142,7 +143,8 @@ static __global__ void __launch_bounds__(kRopeThreads, Path::kLoops ? 4
   const TokenHeads weight_row{const_cast<void*>(operand.weight), 0, 0, operand.weight_stride};
 
   if (const int column = lane * (kCacheLine / bytes_of(kInput));
-      kWidth > 1 && column < operand.width) {
+      (Path::kSpeculates || (kWidth > 1 && int(blockIdx.x) < params.early_blocks)) &&
+      column < operand.width) {
     const Heads<kInput, kWidth> in(operand.in, token, first_head, column);
     FIL_UNROLL
     for (int head = 0; head < kHeads; ++head) {
@@ -152,9 +154,9 @@ static __global__ void __launch_bounds__(kRopeThreads, Path::kLoops ? 4
       prefetch_l2(Heads<kWeight, kWidth>(weight_row, 0, 0, column).data);
     }
   }
+  SlotLookup<kOnlyStores, Path::kSpeculates> slot_lookup(params, token);
   Angles angles(params, token, group == 0);
   if (own_token >= params.tokens) return;
-  SlotLookup<kOnlyStores> slot_lookup(params, token);
 
   const auto norm_factor = [&](float squares) {
     return rsqrtf(__fdividef(sum_over_lanes(squares, lanes), operand.width) + params.eps);
@@ -258,6 +260,7 @@ static __global__ void __launch_bounds__(kRopeThreads, Path::kLoops ? 4
 
 FIL_EXPORT_KERNELS(rope_append<OneHeadALane>, rope_append<ManyHeadsALane>,
                    rope_append<LoopOverVectors>, rope_append<LoopOverElements>,
-                   rope_append<RopePath<kVectorWidth, 4, false>>)
+                   rope_append<RopePath<kVectorWidth, 4, false, 5>>,
+                   rope_append<RopePath<kVectorWidth, 8, false, 3>>)
 
 }  // namespace flashinfer_lite

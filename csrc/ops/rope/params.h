@@ -54,6 +54,7 @@ struct AppendPages {
 struct RopeParams {
   int tokens = 0;
   int log2_lanes = 0;
+  int early_blocks = 0;  // Those that may start under the previous kernel, and so prefetch.
   FastDivisor groups_per_token;
   bool interleave = false;
   float eps = 0;
@@ -80,7 +81,7 @@ struct RopeVariant {
 
 inline constexpr int kRopeThreads = 128;
 // With many tokens, a lane takes this many heads, which share its angles and its index lookups.
-inline constexpr int kManyHeads = 2;
+inline constexpr int kManyHeads = 4;
 
 // Elements in a vector.
 FIL_HOST_DEVICE constexpr int rope_vector_width(DType input) { return is_fp8(input) ? 16 : 8; }

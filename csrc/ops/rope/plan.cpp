@@ -4,7 +4,7 @@ namespace flashinfer_lite {
 namespace {
 
 // Below this, a call is bound by latency, and a lane that takes one head is done soonest.
-constexpr int kManyLanesPerSm = 1024;
+constexpr int kManyLanesPerSm = 256;
 
 std::string library_name(VariantKey key) {
   const auto variant = variant_of<RopeVariant>(key);
@@ -79,12 +79,13 @@ Launch plan_rope(RopeProblem& problem, const Gpu& gpu) {
                       : pieces > kWarpSize ? kLoopOverVectors
                       : is_large           ? kManyHeadsALane
                                            : kOneHeadALane;
-  const int tuned = TUNE("T_HEADS", 0);
-  if (tuned && kernel < 2) kernel = RopeKernel(tuned == 4 ? 4 : tuned - 1);
+  kernel = RopeKernel(TUNE("T_HEADS", kernel));
+  params.early_blocks = TUNE("T_EARLY", 4) * gpu.sm_count;
   int groups = 0;
   for (RopeOperand& operand : params.operands) {
     operand.first_group = groups;
-    groups += kernel == 4                 ? ceil_div(operand.heads, 4)
+    groups += kernel == 5                 ? ceil_div(operand.heads, 8)
+              : kernel == 4               ? ceil_div(operand.heads, 4)
               : kernel == kManyHeadsALane ? ceil_div(operand.heads, kManyHeads)
                                           : operand.heads;
   }

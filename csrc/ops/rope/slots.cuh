@@ -5,6 +5,7 @@
 #include "base/stop.cuh"
 #include "ops/rope/params.h"
 #include "ptx/compiler_hints.cuh"
+#include "ptx/pdl.cuh"
 
 namespace flashinfer_lite {
 
@@ -13,23 +14,30 @@ struct Slot {
 };
 
 // With kPageTable, the call may give a page table in place of `slots`.
-template <bool kPageTable>
+template <bool kPageTable, bool kSpeculates>
 class SlotLookup {
  public:
   FIL_DEVICE SlotLookup(const RopeParams& params, int token) : params_(params), token_(token) {
-    read();
-    if (has_page_table()) {
-      FIL_ROLLED
-      for (int link = 1; link < kLinks; ++link) chain_ = follow(chain_);
+    if (!kSpeculates) return;
+    if (!has_page_table()) {
+      if (lane_id() == 0) prefetch_entry(params.slots, token);
+      return;
     }
+    // With the start of the table in L2, only the first link waits for DRAM.
+    const AppendPages& table = params.page_table;
+    const uint32_t entry = (blockIdx.x * kRopeThreads + threadIdx.x) * (kCacheLine / sizeof(int));
+    if (entry <= table.kv_indptr.segments) prefetch_entry(table.kv_indptr.offsets, entry);
+    if (entry < table.entries) prefetch_entry(table.kv_indices, entry);
+    chain_.request.low = table.kv_indptr.guess(token, params.tokens);
+    chain_ = follow<true>(chain_);
   }
 
   FIL_DEVICE void read() {
     if (has_page_table()) {
       previous_ = chain_;
-      chain_ = follow(previous_);
+      chain_ = follow<false>(previous_);
     } else {
-      slot_ = params_.slots.at_or(token_, 0);
+      slot_ = params_.slots.at_or<false>(token_, 0);
     }
   }
 
@@ -37,7 +45,6 @@ class SlotLookup {
 
  private:
   // The request gives the range of its pages, and that and the position give the page.
-  static constexpr int kLinks = 3;
   struct Chain {
     Index request, position, begin, end, page;
   };
@@ -50,14 +57,18 @@ class SlotLookup {
 
   // Reads all links at once, each at the address that the `old` chain gives for it. If a chain that
   // was read after the PDL wait gives the addresses that it came from, it is the true one.
+  template <bool kBeforeWait>
   FIL_DEVICE Chain follow(const Chain& old) const {
     const AppendPages& table = params_.page_table;
+    const auto at = [](const Indices& indices, uint32_t entry) {
+      return indices.at_or<kBeforeWait>(entry, 0);
+    };
     const Indices offsets =
         table.kv_indptr.offsets.only_if(old.request < uint64_t(table.kv_indptr.segments));
     const uint32_t entry = old.begin.low + page_and_offset(old.position).quotient;
-    return {table.batch_indices.at_or(token_, 0), params_.positions.at_or(token_, 0),
-            offsets.at_or(old.request.low, 0), offsets.at_or(old.request.low + 1, 0),
-            table.kv_indices.only_if(entry < uint32_t(table.entries)).at_or(entry, 0)};
+    return {at(table.batch_indices, token_), at(params_.positions, token_),
+            at(offsets, old.request.low), at(offsets, old.request.low + 1),
+            at(table.kv_indices.only_if(entry < uint32_t(table.entries)), entry)};
   }
 
   FIL_DEVICE Slot from_page_table() {

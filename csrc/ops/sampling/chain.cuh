@@ -25,6 +25,11 @@ struct ResidualSource {
     return {target.load(chunk), subtracts ? draft.load(chunk) : typename Source::Loaded{}};
   }
 
+  FIL_DEVICE void prefetch(int token) const {
+    target.prefetch(token);
+    if (subtracts) draft.prefetch(token);
+  }
+
   FIL_DEVICE Tile values(const Loaded& loaded, int chunk) const {
     Tile x = target.values(loaded.target, chunk);
     const Tile drafted = draft.values(loaded.draft, chunk);
@@ -37,7 +42,7 @@ struct ResidualSource {
 template <bool kAligned>
 FIL_DEVICE void verify_chain(const SamplingParams& params, Team& team, int request) {
   const Drafts& drafts = params.drafts;
-  const RowSettings settings(params, request, request);
+  const RowSettings settings = SettingsReader(params, request, request).read();
   const auto row_of = [&](const StridedRows& probs, int draft) {
     return RowSource<kAligned>{static_cast<const Element<kInput>*>(probs.data) +
                                    draft * probs.row_strides[0] + request * probs.row_strides[1],
@@ -76,13 +81,14 @@ FIL_DEVICE void verify_chain(const SamplingParams& params, Team& team, int reque
   // If the target has nothing beyond the draft, the draw is from the target itself.
   FIL_ROLLED
   for (;; row.source.subtracts = false) {
-    row.summarise(1);
+    row.summarise_own_chunks(1);
+    row.share_summary();
     if (row.is_valid() || !row.source.subtracts) break;
     team.cluster_sum(0);  // No block may start a new summary while another reads this one.
   }
   if (row.is_valid()) {
     row.add_up();
-    token = draw_above_floor(row, settings.random(0));
+    token = draw_above_floor(row, settings.first_random);
   }
 
   if (!is_leader(team)) return;

@@ -25,36 +25,36 @@ FIL_DEVICE Token draw_above_floor(Row& row, const RandomBits& random) {
 // drawn value is kept. If it is not, all kept values are among those, and the pass has summarised
 // them for the next draw. Each failure halves the mass that is left, on average.
 template <class Row>
-FIL_DEVICE Token draw_by_rejection(Row& row, const Filters<Row>& filters, Mass total,
+FIL_DEVICE Token draw_by_rejection(Row& row, const Filters<Row>& filters, float total,
                                    const RowSettings& settings) {
+  RandomBits random = settings.first_random;
   FIL_ROLLED
-  for (uint32_t round = 0;; ++round) {
-    const RandomBits random = settings.random(round);
+  for (uint32_t round = 1;; random = settings.random(round++)) {
     const Token token = row.draw_from(row.draw_chunk(random.first), random.second);
     TRACE(8);
     if (token.value == row.largest) return token;
-    row.raise_floor(from_key(to_key(token.value) + 1));
+    // Often the bounds from whole chunks already show that it is kept.
+    row.floor = from_key(to_key(token.value) + 1);
+    row.add_up();
+    if (filters.keep_value_below_floor(total)) return token;
+    row.raise_floor(row.floor);
     if (filters.keep_value_below_floor(total)) return token;
   }
 }
 
 template <class Row>
-FIL_DEVICE Drawn draw(Row& row, const RowSettings& settings, float temperature,
-                      FilterMemory& memory) {
+FIL_DEVICE Drawn draw(Row& row, const RowSettings& settings, FilterMemory& memory) {
   const SamplingParams& params = row.params;
   Drawn drawn;
   if (!row.is_valid()) return drawn;
-  const int top_k = settings.top_k();
-  const float top_p = settings.number(kTopP), min_p = kLogits ? 0 : settings.number(kMinP);
-  Mass whole_mass = 0;
-  if (top_k == params.vocabulary || params.is_joint || params.logprob ||
-      !Shortlist::suits(top_k, params.chunks)) {
+  const int top_k = settings.top_k;
+  const float top_p = settings.top_p, min_p = kLogits ? 0 : settings.min_p;
+  if (params.is_joint || params.logprob || (top_k == params.vocabulary && !(min_p > 0))) {
     row.add_up();
-    whole_mass = row.mass;
-    drawn.whole_weight = drawn.kept_weight = row.weight_of(whole_mass);
+    drawn.whole_weight = row.weight;
   }
   TRACE(4);
-  if (top_k == 0 || top_p <= 0 || !(temperature > 0)) {
+  if (top_k == 0) {
     drawn.token = row.first_largest();
     drawn.kept_weight = 1;
     return drawn;
@@ -64,9 +64,8 @@ FIL_DEVICE Drawn draw(Row& row, const RowSettings& settings, float temperature,
   TRACE(7);
   if (filters.is_on_shortlist) {
     if (!is_leader(row.team)) return drawn;
-    const uint64_t random = settings.random(0).first;
     const WarpCdf cdf = filters.settle_on_shortlist();
-    drawn.token = memory.shortlist[cdf.draw(random, Shortlist::place_of)];
+    drawn.token = memory.shortlist[cdf.draw(settings.first_random.first, Shortlist::place_of)];
     drawn.kept_weight = cdf.total;
     return drawn;
   }
@@ -75,18 +74,23 @@ FIL_DEVICE Drawn draw(Row& row, const RowSettings& settings, float temperature,
   const bool is_p_after_k = filters.is_p_after_k();
   if (is_p_after_k) filters.settle_top_k();
   if (min_p > 0) filters.floor = fmaxf(fminf(min_p, 1) * row.largest, kLowestFloor);
-  if (filters.floor > kLowestFloor || whole_mass == 0) row.raise_floor(filters.floor);
+  if (filters.floor > kLowestFloor) {
+    row.raise_floor(filters.floor);
+  } else if (drawn.whole_weight == 0) {
+    row.add_up();
+  }
   if (!filters.has_top_k() && !filters.has_top_p()) {
-    drawn.token = draw_above_floor(row, settings.random(0));
+    drawn.token = draw_above_floor(row, settings.first_random);
+    drawn.kept_weight = row.weight;
     return drawn;
   }
-  const Mass total = is_p_after_k ? row.mass : whole_mass;
+  const float total = is_p_after_k ? row.weight : drawn.whole_weight;
   drawn.token = draw_by_rejection(row, filters, total, settings);
   if (kLogits && params.kept_logprob) {
     filters.settle_top_k();
     filters.settle_top_p(total);
     row.raise_floor(filters.floor);
-    drawn.kept_weight = row.weight_of(row.mass);
+    drawn.kept_weight = row.weight;
   }
   return drawn;
 }

@@ -36,42 +36,40 @@ class Filters {
   }
 
   // One warp settles both filters, and gets the running sum of what they keep. The joint order
-  // needs the row's mass.
+  // needs the row's weight.
   FIL_DEVICE WarpCdf settle_on_shortlist() {
     const Shortlist& shortlist = memory_.shortlist;
     const Tile x = shortlist.values();
     floor = shortlist[min_of(k_, shortlist.length) - 1].value;
     const WarpCdf cdf(x, floor, row_.weigher);
     if (!has_top_p()) return cdf;
-    const float total = row_.params.is_joint ? row_.weight_of(row_.mass) : cdf.total;
-    floor = cdf.find(p_ * total, [&](int i) { return x[i]; });
+    const float total = row_.params.is_joint ? row_.weight : cdf.total;
+    floor = cdf.find(fmaxf(p_ * total, FLT_MIN), [&](int i) { return x[i]; });
     return {x, floor, row_.weigher};
   }
 
   FIL_DEVICE void settle_top_k() {
-    if (has_top_k()) floor = select_floor<false>(row_, floor, k_, memory_.histogram);
+    if (has_top_k()) floor = select_floor(row_, floor, k_, memory_.histogram).floor;
     k_ = row_.params.vocabulary;
   }
 
-  // `total` is the mass that p is a share of.
-  FIL_DEVICE void settle_top_p(Mass total) {
-    if (!has_top_p()) return;
-    // Even a whole row of lighter values would not make up the mass that is dropped.
-    const float light = __fdividef((1 - p_) * total, 2 * row_.mass_of_one * row_.params.vocabulary);
-    const float from = clamp_to(row_.weigher.value_that_weighs(light), floor, row_.largest);
-    floor = select_floor<true>(row_, fmaxf(from, floor), share_of(total), memory_.histogram);
+  // `total` is the weight that p is a share of. Returns the weight that is kept, or 0 if unknown.
+  FIL_DEVICE float settle_top_p(float total) {
+    if (!has_top_p()) return 0;
+    // Even a whole row of lighter values would not make up the weight that is dropped.
+    const float light = __fdividef((1 - p_) * total, 2.0f * row_.params.vocabulary);
+    const float from = fmaxf(fminf(row_.weigher.value_that_weighs(light), row_.largest), floor);
+    const Selection kept = select_floor(row_, from, p_ * total, memory_.histogram);
+    floor = kept.floor;
+    return kept.amount;
   }
 
-  // Whether the value just below the row's floor is kept.
-  FIL_DEVICE bool keep_value_below_floor(Mass total) const {
-    return row_.count < k_ && (!has_top_p() || row_.mass < share_of(total));
+  // Whether the row's sums show that the value just below its floor is kept.
+  FIL_DEVICE bool keep_value_below_floor(float total) const {
+    return row_.count < k_ && (!has_top_p() || row_.weight < p_ * total);
   }
 
  private:
-  FIL_DEVICE Mass share_of(Mass total) const {
-    return max_of<Mass>(__double2ull_ru(double(total) * p_), 1);
-  }
-
   Row& row_;
   FilterMemory& memory_;
   int k_;

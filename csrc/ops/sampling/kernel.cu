@@ -18,17 +18,16 @@ FIL_DEVICE RowSource<kAligned> input_row(const SamplingParams& params, int row) 
 // The start of this block's chunks.
 template <class Row>
 FIL_DEVICE void prefetch_row(const Row& row) {
-  const int token = row.own_begin() * kChunkTokens + threadIdx.x * (kCacheLine / bytes_of(kInput));
-  if (token < min_of(row.own_end() * kChunkTokens, row.source.tokens)) {
-    prefetch_l2(row.source.address(token));
-  }
+  const auto [begin, end] = row.own_chunks();
+  const int token = begin * kChunkTokens + threadIdx.x * kLineTokens;
+  if (token < end * kChunkTokens) row.source.prefetch(token);
 }
 
 template <class Row>
 FIL_DEVICE void stop_at_nan(const Row& row, int input_row) {
-  const int end = min_of(row.own_end() * kChunkTokens, row.source.tokens);
+  const int end = min_of(row.own_chunks().end * kChunkTokens, row.source.tokens);
   FIL_ROLLED
-  for (int token = row.own_begin() * kChunkTokens + threadIdx.x; token < end;
+  for (int token = row.own_chunks().begin * kChunkTokens + threadIdx.x; token < end;
        token += kSamplingThreads) {
     if (isnan(row.source.at(token))) {
       stop(row.params.fault, {IndexArgument::kCheckNan, 0, token, input_row});
@@ -53,6 +52,7 @@ FIL_DEVICE void write_token(const Row& row, const Drawn& drawn, int output_row) 
 template <bool kAligned>
 FIL_DEVICE void process_row(const SamplingParams& params, Team& team, int output_row) {
   __shared__ FilterMemory memory;
+  __shared__ RowSettings settings;
   memory.shortlist.clear();
   // Before the PDL wait, the row is taken to be the one that `indices` names now.
   const auto input_index = [&] { return params.indices.at_or(output_row, output_row); };
@@ -61,7 +61,7 @@ FIL_DEVICE void process_row(const SamplingParams& params, Team& team, int output
   row.source.data = pinned(row.source.data);
   if (params.input_rows > 0) prefetch_row(row);
   const char* setting = threadIdx.x < kSettings
-                            ? RowSettings(params, input, output_row).address(threadIdx.x)
+                            ? SettingsReader(params, input, output_row).address(threadIdx.x)
                             : nullptr;
   if (setting) prefetch_l2(setting);
   pdl_wait();
@@ -78,14 +78,19 @@ FIL_DEVICE void process_row(const SamplingParams& params, Team& team, int output
     row.source = input_row<kAligned>(params, input = index.low);
   }
   if (kVariant.task == SamplingTask::kDraw && params.check_nan) stop_at_nan(row, input);
-  const RowSettings settings(params, input, output_row);
-  const float temperature = kLogits ? settings.number(kTemperature) : 1;
+  const SettingsReader reader(params, input, output_row);
+  const float temperature = kLogits ? reader.number(kTemperature) : 1;
   TRACE(1);
-  row.summarise(RowSettings::sharpness(temperature));
+  row.summarise_own_chunks(SettingsReader::sharpness(temperature));
+  // The last warp has the fewest chunks.
+  if (threadIdx.x == kSamplingThreads - 1) settings = reader.read();
+  row.share_summary();
   if constexpr (kVariant.task == SamplingTask::kWriteRow) {
-    write_row<kAligned>(row, settings, output_row, memory);
+    const RowWriter<kAligned> write(params, output_row);
+    if (kLogits && params.is_softmax) return write_softmax(row, write);
+    write_filtered(row, settings, memory, write);
   } else {
-    const Drawn drawn = draw(row, settings, temperature, memory);
+    const Drawn drawn = draw(row, settings, memory);
     if (team.rank == 0 && threadIdx.x == 0) write_token(row, drawn, output_row);
     TRACE(9);
     TRACE_END;

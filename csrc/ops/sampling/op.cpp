@@ -115,7 +115,7 @@ class SamplingChecker : public SamplingProblem {
   void launch(GpuStream& stream) {
     const SamplingPlan plan = plan_sampling(*this, stream.gpu);
     if (plan.launch.is_empty()) return;
-    params.summaries = static_cast<char*>(stream.allocate_scratch(plan.scratch_bytes));
+    params.summaries = static_cast<float*>(stream.allocate_scratch(plan.scratch_bytes));
     params.fault = stream.fault_report();
     if (random_ && !random_->seed) {
       const PhiloxState state = stream.advance_generator(random_->generator);
@@ -200,7 +200,7 @@ void operators::sample_logits(const SampleLogitsArguments& in, Call& call) {
 void operators::softmax(const SoftmaxArguments& in, Call& call) {
   SamplingChecker softmax(SamplingTask::kWriteRow, in.logits, true);
   softmax.set(kTemperature, in.temperature);
-  softmax.params.keeps_nan = true;
+  softmax.params.is_softmax = true;
   softmax.write_rows(in.out, in.keeps_dtype, call);
 }
 
@@ -215,7 +215,6 @@ void operators::renorm_probs(const RenormArguments& in, Call& call) {
 void operators::mask_logits(const MaskLogitsArguments& in, Call& call) {
   SamplingChecker mask(SamplingTask::kWriteRow, in.logits, true);
   mask.set(kTopK, in.top_k);
-  mask.params.masks = true;
   mask.write_rows(in.out, true, call);
 }
 

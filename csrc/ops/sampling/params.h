@@ -11,7 +11,7 @@ inline constexpr int kSamplingThreads = 512, kSamplingWarps = kSamplingThreads /
 inline constexpr int kMostSamplingBlocks = 16;  // For one row.
 // A row is summarised in chunks of this many tokens, each of which one warp reads at once.
 inline constexpr int kChunkTokens = 256;
-inline constexpr int kSummaryBytes = 20;  // For a chunk: its maximum, and two masses and counts.
+inline constexpr int kSummaryBytes = 20;  // For a chunk: its maximum, and two weights and counts.
 
 // A setting of each row. An integer is `value`, plus the tensor's entry if there is a tensor. A
 // float is that entry, or else has the bits of `value`.
@@ -39,14 +39,15 @@ struct SamplingParams {
   int vocabulary = 0, chunks = 0;
   int log2_blocks = 0;   // The blocks of a row are a cluster.
   int block_chunks = 0;  // A multiple of 4.
+  int ahead = 1;
   int input_rows = 0;
   bool is_joint = false, check_nan = false, has_row_seeds = false;
-  bool masks = false, writes_float32 = false, keeps_nan = false;
+  bool is_softmax = false, writes_float32 = false;
   RowAxes axes;
   StridedRows input;
   Indices indices;
   // In scratch memory, if shared memory cannot hold them. Only the strided kernel allows that.
-  char* summaries = nullptr;
+  float* summaries = nullptr;
   RowSetting settings[kSettings];
   IndexOutput tokens;
   bool* valid = nullptr;

@@ -39,6 +39,7 @@ SamplingPlan plan_sampling(SamplingProblem& problem, const Gpu& gpu) {
   params.chunks = ceil_div(params.vocabulary, kChunkTokens);
   const bool is_in_scratch = params.chunks * kSummaryBytes > kMostSharedSummaries;
   const int blocks = is_in_scratch ? 1 : blocks_for_a_row(problem, gpu);
+  params.ahead = TUNE("T_AHEAD", 1);
   params.log2_blocks = bit_width(blocks - 1);
   params.block_chunks = round_up(ceil_div(params.chunks, blocks), 4);
   const int summary_bytes = blocks * params.block_chunks * kSummaryBytes;

@@ -1,17 +1,28 @@
 // One row's filters, temperature and random numbers.
 #pragma once
 
-#include <cfloat>
-
-#include "base/elements.cuh"
 #include "base/philox.h"
-#include "ops/sampling/params.h"
+#include "ops/sampling/values.cuh"
 
 namespace flashinfer_lite {
 
-class RowSettings {
+// What a row needs after its first pass.
+struct RowSettings {
+  int top_k;  // From 0, for a greedy row, to the vocabulary, for no filter.
+  float top_p, min_p;
+  uint64_t seed, offset;
+  uint32_t stream;
+  RandomBits first_random;
+
+  // The counter's top bit keeps these numbers apart from those of torch's own kernels.
+  FIL_DEVICE RandomBits random(uint32_t round) const {
+    return philox(seed, offset, uint64_t{round | 1u << 31} << 32 | stream);
+  }
+};
+
+class SettingsReader {
  public:
-  FIL_DEVICE RowSettings(const SamplingParams& params, int input_row, int output_row)
+  FIL_DEVICE SettingsReader(const SamplingParams& params, int input_row, int output_row)
       : params_(params), input_row_(input_row), output_row_(output_row) {}
 
   // Null for a setting that is not a tensor.
@@ -36,18 +47,21 @@ class RowSettings {
                                            : float(as<__nv_bfloat16>(which));
   }
 
-  // From 0 to the vocabulary, which stands for no filter.
-  FIL_DEVICE int top_k() const { return min_of<uint64_t>(integer(kTopK), params_.vocabulary); }
-
   // log2(e) / temperature. It is finite and not 0, so that no product with it is NaN.
   static FIL_DEVICE float sharpness(float temperature) {
     return temperature > 0 ? clamp_to(__fdividef(kLog2E, temperature), FLT_MIN, FLT_MAX) : FLT_MAX;
   }
 
-  // The counter's top bit keeps these numbers apart from those of torch's own kernels.
-  FIL_DEVICE RandomBits random(uint32_t round) const {
-    const uint32_t stream = params_.has_row_seeds ? 0 : output_row_;
-    return philox(integer(kSeed), integer(kOffset), uint64_t{round | 1u << 31} << 32 | stream);
+  FIL_DEVICE RowSettings read() const {
+    RowSettings settings{int(min_of<uint64_t>(integer(kTopK), params_.vocabulary)), number(kTopP),
+                         kLogits ? 0 : number(kMinP)};
+    if (settings.top_p <= 0 || (kLogits && !(number(kTemperature) > 0))) settings.top_k = 0;
+    if constexpr (kVariant.task != SamplingTask::kWriteRow) {
+      settings.seed = integer(kSeed), settings.offset = integer(kOffset);
+      settings.stream = params_.has_row_seeds ? 0 : output_row_;
+      settings.first_random = settings.random(0);
+    }
+    return settings;
   }
 
  private:

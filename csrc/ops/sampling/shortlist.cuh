@@ -25,7 +25,7 @@ struct Shortlist {
   // Returns false if too many values reach the floor.
   template <class Row>
   FIL_DEVICE bool collect(const Row& row, float floor) {
-    row.for_chunks(0, row.params.chunks, row.reaching(floor), [&](int chunk, const Tile& x) {
+    row.for_chunks({0, row.params.chunks}, floor, [&](int chunk, const Tile& x) {
       uint32_t reaching = 0;
       FIL_UNROLL
       for (int i = 0; i < kLaneTokens; ++i) reaching |= (x[i] >= floor) << i;

@@ -1,11 +1,12 @@
-// A row, and its summary: for each chunk the largest value, and the mass and number of the values
+// A row, and its summary: for each chunk the largest value, and the weight and number of the values
 // that reach a floor. One pass over the row makes it. After that, a draw reads one chunk again, and
 // any other pass only the chunks that reach its floor.
+//
+// Every block has the whole summary and adds it up in the same order, so no result depends on how
+// many blocks there are.
 #pragma once
 
-#include "base/philox.h"
-#include "ops/sampling/team.cuh"
-#include "ops/sampling/values.cuh"
+#include "ops/sampling/chunks.cuh"
 
 namespace flashinfer_lite {
 
@@ -15,48 +16,40 @@ class SummarisedRow {
   const SamplingParams& params;
   Team& team;
   Source source;
-  const float mass_of_one;
   float sharpness;
   float largest;  // kMasked if no token can be drawn.
   Weigher weigher;
   // Of the values from `floor` up.
-  float floor;
-  Mass mass;
+  float floor, weight;
   int count;
 
   // This reads nothing, so it may come before the PDL wait.
   FIL_DEVICE SummarisedRow(const SamplingParams& params, Team& team, const Source& source)
-      : params(params),
-        team(team),
-        source(source),
-        mass_of_one(bits_as<float>((127 + 62 - bit_width(params.vocabulary)) << 23)) {
-    extern __shared__ float4 shared_summaries[];
-    const int entries = params.block_chunks << params.log2_blocks;
-    maxima_ = reinterpret_cast<float*>(shared_summaries);
-    if (!Source::kIsAligned && params.summaries) {
-      maxima_ = reinterpret_cast<float*>(params.summaries +
-                                         int64_t{blockIdx.x} * entries * kSummaryBytes);
-    }
-    sums_ = reinterpret_cast<float2*>(maxima_ + entries);
-    spare_sums_ = sums_ + entries;
+      : params(params), team(team), source(source) {}
+
+  FIL_DEVICE ChunkRange own_chunks() const {
+    const int begin = team.rank * params.block_chunks;
+    return {begin, min_of(begin + params.block_chunks, params.chunks)};
   }
 
-  FIL_DEVICE void summarise(float new_sharpness) {
+  // The first pass. Its counts are only bounds.
+  FIL_DEVICE void summarise_own_chunks(float new_sharpness) {
     sharpness = new_sharpness, floor = kLowestFloor;
-    for_own_chunks([](int) { return true; },
-                   [&](int chunk, const Tile& x) {
-                     const float maximum = from_key(warp_max(to_key(largest_of(x))));
-                     const float sum = sum_of_weights(x, maximum, kMasked);
-                     if (lane_id() == 0) maxima_[chunk] = maximum, sums_[chunk] = {sum, 0};
-                   });
+    for_every_chunk(source, own_chunks(), params.ahead, [&](int chunk, const Tile& x) {
+      const float maximum = from_key(warp_max(to_key(largest_of(x))));
+      const float sum = sum_of_weights(x, maximum, kMasked);
+      if (lane_id() == 0) maxima()[chunk] = maximum, sums()[chunk] = {sum, kChunkTokens};
+    });
     TRACE(2);
-    team.all_gather(params.block_chunks, sums_, maxima_);
-    TRACE(3);
+  }
 
+  FIL_DEVICE void share_summary() {
+    team.all_gather(params.block_chunks, sums(), maxima());
+    TRACE(3);
     group_maximum_ = kMasked;
     FIL_ROLLED
     for (int chunk = threadIdx.x; chunk < params.chunks; chunk += kSamplingThreads) {
-      group_maximum_ = fmaxf(group_maximum_, maxima_[chunk]);
+      group_maximum_ = fmaxf(group_maximum_, maxima()[chunk]);
     }
     const uint32_t key = to_key(group_maximum_);
     const uint2 extremes = team.block_max({key, group_maximum_ > kMasked ? ~key : 0});
@@ -65,83 +58,47 @@ class SummarisedRow {
     weigher = Weigher(largest, sharpness);
   }
 
-  FIL_DEVICE float weight_of(Mass some) const { return __fdividef(some, mass_of_one); }
-
   FIL_DEVICE bool is_valid() const { return largest > kMasked; }
 
-  // Calls visit(chunk, values as they are stored) for the chunks of this block that are `wanted`.
-  template <class Wanted, class Visit>
-  FIL_DEVICE void for_own_chunks(Wanted wanted, Visit visit) const {
-    for_chunks(own_begin(), own_end(), wanted, visit);
+  FIL_DEVICE bool reaches(int chunk, float value) const { return maxima()[chunk] >= value; }
+
+  template <class Visit>
+  FIL_DEVICE void for_chunks(ChunkRange range, float reaching, Visit visit) const {
+    for_chunks_reaching(source, range, maxima(), reaching, visit);
   }
 
-  template <class Wanted, class Visit>
-  FIL_DEVICE void for_chunks(int begin, int end, Wanted wanted, Visit visit) const {
-    constexpr int kBatch = Source::kChunksInFlight;
-    FIL_ROLLED
-    for (int first = begin + Team::warp(); first < end; first += kSamplingThreads) {
-      const int candidate = first + lane_id() * kSamplingWarps;
-      uint32_t pending = __ballot_sync(kAllLanes, candidate < end && wanted(candidate));
-      while (pending) {
-        typename Source::Loaded loaded[kBatch];
-        const auto next = [&](uint32_t chunks) {
-          return first + (__ffs(chunks) - 1) * kSamplingWarps;
-        };
-        uint32_t loading = pending;
-        FIL_UNROLL
-        for (int i = 0; i < kBatch; ++i, loading &= loading - 1) {
-          if (loading) loaded[i] = source.load(next(loading));
-        }
-        FIL_UNROLL
-        for (int i = 0; i < kBatch; ++i, pending &= pending - 1) {
-          if (pending) visit(next(pending), source.values(loaded[i], next(pending)));
-        }
-      }
-    }
-  }
-
-  FIL_DEVICE int own_begin() const { return team.rank * params.block_chunks; }
-  FIL_DEVICE int own_end() const {
-    return min_of(own_begin() + params.block_chunks, params.chunks);
-  }
-
-  FIL_DEVICE auto reaching(float value) const {
-    return [maxima = maxima_, value](int chunk) { return maxima[chunk] >= value; };
-  }
-
-  // Sums the chunks' masses and counts. The first summary has no counts.
+  // Sums the weights and counts of the chunks that reach the floor. If that has risen since they
+  // were summarised, the sums are upper bounds.
   FIL_DEVICE void add_up() {
-    own_mass_ = 0;
+    float own_weight = 0;
     uint32_t own_count = 0;
-    FIL_ROLLED
-    for (int chunk = threadIdx.x; chunk < params.chunks; chunk += kSamplingThreads) {
-      if (maxima_[chunk] < floor) continue;
-      own_mass_ += chunk_mass(chunk);
-      own_count += __float_as_uint(sums_[chunk].y);
-    }
-    const Mass through = prefix_sum(own_mass_);
-    const uint4 warps = team.from_each_warp(
-        {uint32_t(through), uint32_t(through >> 32), __reduce_add_sync(kAllLanes, own_count)});
-    const Mass warp_mass = Mass{warps.y} << 32 | warps.x, warps_through = prefix_sum(warp_mass);
-    mass_before_ =
-        __shfl_sync(kAllLanes, warps_through - warp_mass, Team::warp()) + through - own_mass_;
-    mass = __shfl_sync(kAllLanes, warps_through, kWarpSize - 1);
-    count = __reduce_add_sync(kAllLanes, warps.z);
+    for_threads_chunks([&](int chunk) {
+      own_weight += weight_of(chunk);
+      own_count += uint32_t(sums()[chunk].y);
+    });
+    const float through = prefix_sum(own_weight);
+    const uint2 warps =
+        team.from_each_warp({__float_as_uint(through), __reduce_add_sync(kAllLanes, own_count)});
+    const float warps_through = prefix_sum(__uint_as_float(warps.x));
+    const float earlier_warps = __shfl_sync(kAllLanes, warps_through, Team::warp() - 1);
+    const float earlier_lanes = __shfl_up_sync(kAllLanes, through, 1);
+    weight_before_ = (Team::warp() > 0 ? earlier_warps : 0) + (lane_id() > 0 ? earlier_lanes : 0);
+    weight = __shfl_sync(kAllLanes, warps_through, kSamplingWarps - 1);
+    count = __reduce_add_sync(kAllLanes, warps.y);
   }
 
   // Makes the summary that of the values from `new_floor` up.
   FIL_DEVICE void raise_floor(float new_floor) {
     floor = new_floor;
-    float2* const sums = spare_sums_;  // Other blocks may still be reading the last ones.
-    spare_sums_ = sums_, sums_ = sums;
-    for_own_chunks(reaching(floor), [&](int chunk, const Tile& x) {
+    has_second_sums_ = !has_second_sums_;  // Other blocks may still be reading the last ones.
+    for_chunks(own_chunks(), floor, [&](int chunk, const Tile& x) {
       uint32_t kept = 0;
       for (float value : x.items) kept += value >= floor;
-      const float2 sum = {sum_of_weights(x, maxima_[chunk], floor),
-                          __uint_as_float(__reduce_add_sync(kAllLanes, kept))};
-      if (lane_id() == 0) sums[chunk] = sum;
+      const float2 sum = {sum_of_weights(x, maxima()[chunk], floor),
+                          float(__reduce_add_sync(kAllLanes, kept))};
+      if (lane_id() == 0) sums()[chunk] = sum;
     });
-    team.all_gather(params.block_chunks, sums, nullptr);
+    team.all_gather(params.block_chunks, sums(), nullptr);
     add_up();
   }
 
@@ -166,25 +123,23 @@ class SummarisedRow {
     return low;
   }
 
-  // The block draws a chunk by its mass. This is the last step that needs more than one warp.
+  // The block draws a chunk by its weight. This is the last step that needs more than one warp.
   FIL_DEVICE int draw_chunk(uint64_t random) const {
-    Mass rest = uniform_below(mass, random) - mass_before_;
+    const float target = random_target(weight, random);
+    float start = weight_before_;
     uint32_t found = 0;
-    if (rest < own_mass_) {
-      FIL_ROLLED
-      for (found = threadIdx.x;; found += kSamplingThreads) {
-        const Mass here = maxima_[found] >= floor ? chunk_mass(found) : 0;
-        if (rest < here) break;
-        rest -= here;
-      }
-    }
+    for_threads_chunks([&](int chunk) {
+      const float here = weight_of(chunk);
+      if (here > 0 && start < target) found = chunk;
+      start += here;
+    });
     return team.block_max({found}).x;
   }
 
   // Within a chunk, weights are relative to its own maximum, which keeps faint ones apart from 0.
   FIL_DEVICE Token draw_from(int chunk, uint64_t random) const {
     const Tile x = source.values(source.load(chunk), chunk);
-    const WarpCdf cdf(x, floor, Weigher(maxima_[chunk], sharpness));
+    const WarpCdf cdf(x, floor, Weigher(maxima()[chunk], sharpness));
     const auto token = bits_as<Token>(cdf.draw(
         random, [&](int i) { return bits_as<uint64_t>(Token{token_at(chunk, i), x[i]}); }));
     return {token.id, cleaned(token.value)};
@@ -194,7 +149,7 @@ class SummarisedRow {
     uint32_t first = UINT32_MAX;
     FIL_ROLLED
     for (int chunk = threadIdx.x; chunk < params.chunks; chunk += kSamplingThreads) {
-      if (maxima_[chunk] == largest) first = min_of<uint32_t>(first, chunk);
+      if (maxima()[chunk] == largest) first = min_of<uint32_t>(first, chunk);
     }
     const int chunk = ~team.block_max({~first}).x;
     const Tile x = source.values(source.load(chunk), chunk);
@@ -216,15 +171,38 @@ class SummarisedRow {
     return sum_over_lanes(sums[0] + sums[1], kWarpSize);
   }
 
-  FIL_DEVICE Mass chunk_mass(int chunk) const {
-    return Mass(sums_[chunk].x * weigher(Weigher(maxima_[chunk], sharpness).unit()) * mass_of_one);
+  // Relative to the row's maximum.
+  FIL_DEVICE float weight_of(int chunk) const {
+    return __fmul_rn(sums()[chunk].x, weigher(Weigher(maxima()[chunk], sharpness).unit()));
   }
 
-  float* maxima_;
-  float2 *sums_,
-      *spare_sums_;  // A weight relative to the chunk's maximum, and the bits of a count.
+  // Those that reach the floor, of a run of chunks that this thread has to itself.
+  template <class Visit>
+  FIL_DEVICE void for_threads_chunks(Visit visit) const {
+    const int run = ceil_div<unsigned>(params.chunks, kSamplingThreads);
+    const int end = min_of<int>((threadIdx.x + 1) * run, params.chunks);
+    FIL_ROLLED
+    for (int chunk = threadIdx.x * run; chunk < end; ++chunk) {
+      if (reaches(chunk, floor)) visit(chunk);
+    }
+  }
+
+  FIL_DEVICE int entries() const { return params.block_chunks << params.log2_blocks; }
+
+  FIL_DEVICE float* maxima() const {
+    extern __shared__ float4 shared_summaries[];
+    if (Source::kIsAligned || !params.summaries) return &shared_summaries->x;
+    return params.summaries + int64_t{blockIdx.x} * entries() * (kSummaryBytes / sizeof(float));
+  }
+
+  // A weight relative to the chunk's maximum, and a count.
+  FIL_DEVICE float2* sums() const {
+    return reinterpret_cast<float2*>(maxima() + entries() * (has_second_sums_ ? 3 : 1));
+  }
+
+  bool has_second_sums_ = false;
   float group_maximum_, least_group_maximum_;
-  Mass own_mass_, mass_before_;  // Of this thread's chunks, and of the earlier threads'.
+  float weight_before_;  // Of the chunks of all earlier threads.
 };
 
 }  // namespace flashinfer_lite

@@ -50,15 +50,15 @@ class Team {
 
   // Each warp gives a value from its last lane. In every warp, lane w then gets warp w's, and the
   // lanes beyond the warps get zeros.
-  FIL_DEVICE uint4 from_each_warp(uint4 value) {
-    uint4* values = memory().warp_values[block_rounds_++ % 2];
+  FIL_DEVICE uint2 from_each_warp(uint2 value) {
+    uint2* values = memory().warp_values[block_rounds_++ % 2];
     if (lane_id() == kWarpSize - 1) values[warp()] = value;
     __syncthreads();
-    return lane_id() < kSamplingWarps ? values[lane_id()] : uint4{};
+    return lane_id() < kSamplingWarps ? values[lane_id()] : uint2{};
   }
 
   FIL_DEVICE uint2 block_max(uint2 value) {
-    const uint4 all = from_each_warp({warp_max(value.x), warp_max(value.y)});
+    const uint2 all = from_each_warp({warp_max(value.x), warp_max(value.y)});
     return {warp_max(all.x), warp_max(all.y)};
   }
 
@@ -103,7 +103,7 @@ class Team {
   // Rounds alternate between two buffers and two mbarriers. No block can be two rounds ahead of
   // another, since it needs that one's data, which is sent after a barrier of the whole block.
   struct Memory {
-    uint4 warp_values[2][kSamplingWarps];
+    uint2 warp_values[2][kSamplingWarps];
     uint64_t received[2][kMostSamplingBlocks][kWarpSize];
     uint64_t barriers[2];
   };

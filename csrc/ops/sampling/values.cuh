@@ -7,6 +7,7 @@
 #include "base/elements.cuh"
 #include "ops/sampling/params.h"
 #include "ptx/compiler_hints.cuh"
+#include "ptx/pdl.cuh"
 #include "ptx/reduce.cuh"
 
 namespace flashinfer_lite {
@@ -34,6 +35,7 @@ FIL_DEVICE float from_key(uint32_t key) {
 
 // A lane's share of a chunk.
 inline constexpr int kLaneTokens = kChunkTokens / kWarpSize;
+inline constexpr int kLineTokens = kCacheLine / bytes_of(kInput);
 using Tile = Vector<float, kLaneTokens>;
 
 // Which tokens a lane has does not depend on how the row is aligned, so no sum does either.
@@ -69,6 +71,10 @@ struct RowSource {
   }
 
   FIL_DEVICE float at(int token) const { return float(*address(token)); }
+
+  FIL_DEVICE void prefetch(int token) const {
+    if (token < tokens) prefetch_l2(address(token));
+  }
 
   // Past the end of the row it reads the row's last part again, which values() then masks.
   FIL_DEVICE Loaded load(int chunk) const {
@@ -130,8 +136,10 @@ class Weigher {
   float unit_, factor_;
 };
 
-// Masses are weights in fixed point. Their sums are exact, and so the same in any order.
-using Mass = uint64_t;
+// A point in (0, total]. Whatever starts last before it is drawn.
+FIL_DEVICE float random_target(float total, uint64_t random) {
+  return fmaxf(total * (float(uint32_t(random)) * 0x1p-32f), FLT_MIN);
+}
 
 // The running sum of a warp's weights, lane by lane, over the values that reach a floor.
 class WarpCdf {
@@ -150,10 +158,10 @@ class WarpCdf {
   }
 
   // What `describe(i)` gives, in its own lane, for the last element that has a weight and starts
-  // before `target`. So however the sums are rounded, an element without weight is never found.
+  // before `target`, which is positive. So however the sums are rounded, an element without weight
+  // is never found.
   template <class Describe>
   FIL_DEVICE auto find(float target, Describe describe) const {
-    target = fmaxf(target, FLT_MIN);
     auto found = describe(0);
     bool has_one = false;
     FIL_UNROLL
@@ -165,7 +173,7 @@ class WarpCdf {
 
   template <class Describe>
   FIL_DEVICE auto draw(uint64_t random, Describe describe) const {
-    return find(total * (float(uint32_t(random)) * 0x1p-32f), describe);
+    return find(random_target(total, random), describe);
   }
 
   float total;

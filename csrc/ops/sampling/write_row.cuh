@@ -6,72 +6,91 @@
 
 namespace flashinfer_lite {
 
-template <DType kOut, bool kAligned>
-FIL_DEVICE void store_tile(const SamplingParams& params, int64_t row_offset, int chunk,
-                           const Tile& x) {
-  constexpr int kWidth = kAligned ? min_of(kRun, kVectorBytes / bytes_of(kOut)) : 1;
-  auto* row = static_cast<Element<kOut>*>(params.out.data) + row_offset;
-  FIL_UNROLL
-  for (int i = 0; i < kLaneTokens; i += kWidth) {
-    Vector<float, kWidth> part;
+template <bool kAligned>
+struct RowWriter {
+  const SamplingParams& params;
+  void* data;
+
+  FIL_DEVICE RowWriter(const SamplingParams& params, int row) : params(params) {
+    data = pinned(static_cast<char*>(params.out.data) +
+                  params.axes.offset(params.out, row) * (is_float32() ? 4 : bytes_of(kInput)));
+  }
+
+  FIL_DEVICE bool is_float32() const { return kInput == DType::kFloat32 || params.writes_float32; }
+
+  FIL_DEVICE void operator()(int chunk, const Tile& x) const {
+    is_float32() ? store<DType::kFloat32>(chunk, x) : store<kInput>(chunk, x);
+  }
+
+  template <DType kOut>
+  FIL_DEVICE void store(int chunk, const Tile& x) const {
+    constexpr int kWidth = kAligned ? kVectorBytes / bytes_of(kOut) : 1;
+    auto* row = static_cast<Element<kOut>*>(data);
     FIL_UNROLL
-    for (int j = 0; j < kWidth; ++j) part[j] = x[i + j];
-    const int token = token_at(chunk, i);
-    if (token >= params.vocabulary) continue;
-    if constexpr (kAligned) {
-      // The streaming hint leaves the caches to the input, which is read twice.
-      __stcs(reinterpret_cast<uint4*>(row + token), bits_as<uint4>(from_floats<kOut>(part)));
-    } else {
-      row[token * params.out.column_stride] = from_floats<kOut>(part)[0];
+    for (int i = 0; i < kLaneTokens; i += kWidth) {
+      Vector<float, kWidth> part;
+      FIL_UNROLL
+      for (int j = 0; j < kWidth; ++j) part[j] = x[i + j];
+      const uint32_t token = token_at(chunk, i);
+      if (token >= params.vocabulary) continue;
+      if constexpr (kAligned) {
+        // The streaming hint leaves the caches to the input, which is read twice.
+        __stcs(reinterpret_cast<uint4*>(row + token), bits_as<uint4>(from_floats<kOut>(part)));
+      } else {
+        row[token * params.out.column_stride] = from_floats<kOut>(part)[0];
+      }
     }
   }
+};
+
+template <class Row, class Writer>
+FIL_DEVICE void write_softmax(Row& row, const Writer& write) {
+  row.add_up();
+  const float factor = row.is_valid() ? __fdividef(1, row.weight) : 0;
+  const Weigher weigher(fmaxf(row.largest, kLowestFloor), row.sharpness);
+  for_every_chunk(row.source, row.own_chunks(), 0, [&](int chunk, Tile x) {
+    for (float& value : x.items) {
+      // Unlike cleaned(), this leaves a NaN as it is.
+      value = fast_exp2(weigher.log2_weight(value > kHugeValue ? kHugeValue : value)) * factor;
+    }
+    write(chunk, x);
+  });
 }
 
-template <bool kAligned, class Row>
-FIL_DEVICE void write_row(Row& row, const RowSettings& settings, int row_index,
-                          FilterMemory& memory) {
-  const SamplingParams& params = row.params;
-  const bool masks = kLogits && params.masks;
-  float floor = kLowestFloor;
-  float weight = 0;
+// Logits that are kept stay as they are, and probabilities are scaled to sum to 1.
+template <class Row, class Writer>
+FIL_DEVICE void write_filtered(Row& row, const RowSettings& settings, FilterMemory& memory,
+                               const Writer& write) {
+  float floor = kLowestFloor, weight = 0;
   if (row.is_valid()) {
-    Filters filters(row, settings.top_k(), kLogits ? 1 : settings.number(kTopP), memory);
+    Filters filters(row, settings.top_k, kLogits ? 1 : settings.top_p, memory);
     if (filters.is_on_shortlist) {
       weight = filters.settle_on_shortlist().total;
     } else {
       filters.settle_top_k();
-      if (!masks) {
+      if constexpr (!kLogits) {
         row.add_up();
-        filters.settle_top_p(row.mass);
-        if (filters.floor > kLowestFloor) row.raise_floor(filters.floor);
-        weight = row.weight_of(row.mass);
+        weight = filters.settle_top_p(row.weight);
+        if (weight == 0 && filters.floor > kLowestFloor) row.raise_floor(filters.floor);
+        if (weight == 0) weight = row.weight;
       }
     }
     floor = filters.floor;
   }
 
-  const int64_t row_offset = params.axes.offset(params.out, row_index);
-  const auto store = [&](int chunk, const Tile& x) {
-    if (kInput == DType::kFloat32 || params.writes_float32) {
-      store_tile<DType::kFloat32, kAligned>(params, row_offset, chunk, x);
-    } else {
-      store_tile<kInput, kAligned>(params, row_offset, chunk, x);
-    }
-  };
-  const float factor = __fdividef(1, weight), dropped = masks ? -kInfinity : 0;
-  const auto is_read = [&](int chunk) { return params.keeps_nan || row.reaching(floor)(chunk); };
-  row.for_own_chunks(is_read, [&](int chunk, Tile x) {
+  const ChunkRange own = row.own_chunks();
+  const float factor = __fdividef(1, weight);
+  row.for_chunks(own, floor, [&](int chunk, Tile x) {
     for (float& value : x.items) {
-      if (kLogits && params.keeps_nan && isnan(value)) continue;
-      value = !(value >= floor) ? dropped : masks ? value : row.weigher(value) * factor;
+      value = !(value >= floor) ? kMasked : kLogits ? value : row.weigher(value) * factor;
     }
-    store(chunk, x);
+    write(chunk, x);
   });
   Tile nothing;
-  for (float& value : nothing.items) value = dropped;
+  for (float& value : nothing.items) value = kMasked;
   FIL_ROLLED
-  for (int chunk = row.own_begin() + Team::warp(); chunk < row.own_end(); chunk += kSamplingWarps) {
-    if (!is_read(chunk)) store(chunk, nothing);
+  for (int chunk = own.begin + Team::warp(); chunk < own.end; chunk += kSamplingWarps) {
+    if (!row.reaches(chunk, floor)) write(chunk, nothing);
   }
 }
 
