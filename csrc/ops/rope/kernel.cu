@@ -143,12 +143,17 @@ static __global__ void __launch_bounds__(kRopeThreads, Path::kBlocks)
   const TokenHeads weight_row{const_cast<void*>(operand.weight), 0, 0, operand.weight_stride};
 
   if (const int column = lane * (kCacheLine / bytes_of(kInput));
-      (Path::kSpeculates || (kWidth > 1 && int(blockIdx.x) < params.early_blocks)) &&
-      column < operand.width) {
-    const Heads<kInput, kWidth> in(operand.in, token, first_head, column);
-    FIL_UNROLL
-    for (int head = 0; head < kHeads; ++head) {
-      if (head < heads) prefetch_l2(&in.at(head, 0));
+      kWidth > 1 && column < operand.width) {
+    const auto prefetch = [&](int token) {
+      const Heads<kInput, kWidth> in(operand.in, token, first_head, column);
+      FIL_UNROLL
+      for (int head = 0; head < kHeads; ++head) {
+        if (head < heads) prefetch_l2(&in.at(head, 0));
+      }
+    };
+    if (Path::kSpeculates || token < params.tokens_ahead) prefetch(token);
+    if (!Path::kSpeculates && token < params.tokens - params.tokens_ahead) {
+      prefetch(token + params.tokens_ahead);
     }
     if (normalises && token == 0 && first_head == 0) {
       prefetch_l2(Heads<kWeight, kWidth>(weight_row, 0, 0, column).data);
@@ -261,6 +266,6 @@ static __global__ void __launch_bounds__(kRopeThreads, Path::kBlocks)
 FIL_EXPORT_KERNELS(rope_append<OneHeadALane>, rope_append<ManyHeadsALane>,
                    rope_append<LoopOverVectors>, rope_append<LoopOverElements>,
                    rope_append<RopePath<kVectorWidth, 4, false, 5>>,
-                   rope_append<RopePath<kVectorWidth, 8, false, 3>>)
+                   rope_append<RopePath<kVectorWidth, 2, false, 6>>)
 
 }  // namespace flashinfer_lite

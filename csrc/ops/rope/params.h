@@ -54,7 +54,7 @@ struct AppendPages {
 struct RopeParams {
   int tokens = 0;
   int log2_lanes = 0;
-  int early_blocks = 0;  // Those that may start under the previous kernel, and so prefetch.
+  int tokens_ahead = 0;  // A large grid prefetches for the token this much later.
   FastDivisor groups_per_token;
   bool interleave = false;
   float eps = 0;

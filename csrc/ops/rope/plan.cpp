@@ -80,11 +80,11 @@ Launch plan_rope(RopeProblem& problem, const Gpu& gpu) {
                       : is_large           ? kManyHeadsALane
                                            : kOneHeadALane;
   kernel = RopeKernel(TUNE("T_HEADS", kernel));
-  params.early_blocks = TUNE("T_EARLY", 4) * gpu.sm_count;
+  params.tokens_ahead = TUNE("T_AHEAD", 1 << 30);
   int groups = 0;
   for (RopeOperand& operand : params.operands) {
     operand.first_group = groups;
-    groups += kernel == 5                 ? ceil_div(operand.heads, 8)
+    groups += kernel == 5                 ? ceil_div(operand.heads, 2)
               : kernel == 4               ? ceil_div(operand.heads, 4)
               : kernel == kManyHeadsALane ? ceil_div(operand.heads, kManyHeads)
                                           : operand.heads;

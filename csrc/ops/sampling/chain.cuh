@@ -25,11 +25,6 @@ struct ResidualSource {
     return {target.load(chunk), subtracts ? draft.load(chunk) : typename Source::Loaded{}};
   }
 
-  FIL_DEVICE void prefetch(int token) const {
-    target.prefetch(token);
-    if (subtracts) draft.prefetch(token);
-  }
-
   FIL_DEVICE Tile values(const Loaded& loaded, int chunk) const {
     Tile x = target.values(loaded.target, chunk);
     const Tile drafted = draft.values(loaded.draft, chunk);

@@ -12,20 +12,14 @@ struct ChunkRange {
 };
 
 template <class Source, class Visit>
-FIL_DEVICE void for_every_chunk(const Source& source, ChunkRange range, int ahead, Visit visit) {
+FIL_DEVICE void for_every_chunk(const Source& source, ChunkRange range, Visit visit) {
   constexpr int kBatch = Source::kChunksInFlight, kStep = kBatch * kSamplingWarps;
-  constexpr int kChunkLines = kChunkTokens / kLineTokens;
   FIL_ROLLED
   for (int first = range.begin + Team::warp(); first < range.end; first += kStep) {
     typename Source::Loaded loaded[kBatch];
     FIL_UNROLL
     for (int i = 0; i < kBatch; ++i) {
       loaded[i] = source.load(min_of(first + i * kSamplingWarps, range.end - 1));
-    }
-    // Memory stays busy while the warp computes, if it has asked for its next chunks.
-    const int later = first + ahead * kStep + lane_id() / kChunkLines * kSamplingWarps;
-    if (ahead && lane_id() < kBatch * kChunkLines && later < range.end) {
-      source.prefetch(later * kChunkTokens + lane_id() % kChunkLines * kLineTokens);
     }
     FIL_UNROLL
     for (int i = 0; i < kBatch; ++i) {

@@ -22,8 +22,7 @@ class Filters {
     if (!has_top_k() || k_ > kSamplingThreads) return;
     floor = row.floor_of_about(k_);
     TRACE(5);
-    is_on_shortlist =
-        Shortlist::suits(k_, row.params.chunks) && memory.shortlist.collect(row, floor);
+    is_on_shortlist = Shortlist::suits(k_, row.params.chunks) && memory.shortlist.make(row, floor);
   }
 
   float floor = kLowestFloor;  // No lower value is kept.

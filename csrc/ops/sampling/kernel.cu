@@ -19,8 +19,8 @@ FIL_DEVICE RowSource<kAligned> input_row(const SamplingParams& params, int row) 
 template <class Row>
 FIL_DEVICE void prefetch_row(const Row& row) {
   const auto [begin, end] = row.own_chunks();
-  const int token = begin * kChunkTokens + threadIdx.x * kLineTokens;
-  if (token < end * kChunkTokens) row.source.prefetch(token);
+  const int token = begin * kChunkTokens + threadIdx.x * (kCacheLine / bytes_of(kInput));
+  if (token < min_of(end * kChunkTokens, row.source.tokens)) prefetch_l2(row.source.address(token));
 }
 
 template <class Row>

@@ -81,6 +81,7 @@ class SamplingChecker : public SamplingProblem {
     }
     set(kTopK, in.top_k);
     set(kTopP, in.top_p);
+    if (in.top_p && !in.top_k) reread_share = 0.5f;
     params.is_joint = in.filter_apply_order == "joint";
     if (!params.is_joint && in.filter_apply_order != "top_k_first") {
       fail("filter_apply_order is '", in.filter_apply_order,
@@ -201,6 +202,7 @@ void operators::softmax(const SoftmaxArguments& in, Call& call) {
   SamplingChecker softmax(SamplingTask::kWriteRow, in.logits, true);
   softmax.set(kTemperature, in.temperature);
   softmax.params.is_softmax = true;
+  softmax.reread_share = 1;
   softmax.write_rows(in.out, in.keeps_dtype, call);
 }
 
@@ -209,6 +211,7 @@ void operators::renorm_probs(const RenormArguments& in, Call& call) {
   SamplingChecker renorm(SamplingTask::kWriteRow, in.probs, false);
   renorm.set(kTopK, in.top_k);
   renorm.set(kTopP, in.top_p);
+  if (in.top_p) renorm.reread_share = 1;
   renorm.write_rows(in.out, in.keeps_dtype, call);
 }
 

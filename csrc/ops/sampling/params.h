@@ -39,7 +39,6 @@ struct SamplingParams {
   int vocabulary = 0, chunks = 0;
   int log2_blocks = 0;   // The blocks of a row are a cluster.
   int block_chunks = 0;  // A multiple of 4.
-  int ahead = 1;
   int input_rows = 0;
   bool is_joint = false, check_nan = false, has_row_seeds = false;
   bool is_softmax = false, writes_float32 = false;

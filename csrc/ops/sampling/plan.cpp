@@ -5,7 +5,7 @@
 namespace flashinfer_lite {
 namespace {
 
-constexpr int kBlocksPerSm = 2;
+constexpr int kBlocksPerSm = 2, kL1BytesABlock = 96 * 1024;
 constexpr int kMostSharedSummaries = 64 * 1024;  // In bytes.
 
 std::string library_name(VariantKey key) {
@@ -20,13 +20,18 @@ const KernelSource kSource{"ops/sampling/kernel.cu", library_name};
 // How many blocks share a row. No result depends on it.
 int blocks_for_a_row(const SamplingProblem& problem, const Gpu& gpu) {
   if (!gpu.has_clusters()) return 1;
-  const int resident = kBlocksPerSm * gpu.sm_count;
-  const int wanted =
-      TUNE("T_BLOCKS", max_of(resident / problem.output_rows,
-                              problem.variant.task == SamplingTask::kWriteRow ? 4 : 1));
-  const int useful = problem.params.chunks / kSamplingWarps;  // A chunk for each warp.
-  return int(
-      std::bit_floor(unsigned(max_of(std::min({wanted, useful, gpu.largest_cluster()}), 1))));
+  const int rows = problem.output_rows, chunks = problem.params.chunks;
+  // More blocks than the GPU holds at once repeat the steps after the first pass for nothing,
+  // unless they make a row's parts small enough to stay in L1 for the next pass.
+  const int64_t row_bytes = int64_t{chunks} * kChunkTokens * bytes_of(problem.variant.input);
+  const int to_fit_l1 =
+      int(std::bit_ceil(uint64_t(row_bytes * problem.reread_share / kL1BytesABlock) + 1));
+  const int wanted = TUNE("T_BLOCKS", max_of(kBlocksPerSm * gpu.sm_count / rows, to_fit_l1));
+  // Only some GPCs have room for the largest clusters.
+  const int largest = rows * kMostSamplingBlocks <= gpu.sm_count / 2 ? kMostSamplingBlocks : 8;
+  const int useful = chunks / kSamplingWarps;  // A chunk for each warp.
+  return int(std::bit_floor(
+      unsigned(max_of(std::min({wanted, useful, largest, gpu.largest_cluster()}), 1))));
 }
 
 }  // namespace
@@ -39,7 +44,6 @@ SamplingPlan plan_sampling(SamplingProblem& problem, const Gpu& gpu) {
   params.chunks = ceil_div(params.vocabulary, kChunkTokens);
   const bool is_in_scratch = params.chunks * kSummaryBytes > kMostSharedSummaries;
   const int blocks = is_in_scratch ? 1 : blocks_for_a_row(problem, gpu);
-  params.ahead = TUNE("T_AHEAD", 1);
   params.log2_blocks = bit_width(blocks - 1);
   params.block_chunks = round_up(ceil_div(params.chunks, blocks), 4);
   const int summary_bytes = blocks * params.block_chunks * kSummaryBytes;

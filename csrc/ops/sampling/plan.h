@@ -11,6 +11,7 @@ struct SamplingProblem {
   SamplingVariant variant;
   SamplingParams params;
   int output_rows = 0;
+  float reread_share = 0;   // Roughly how much of a row its later passes read.
   bool is_aligned = false;  // Every row is whole vectors.
 };
 

@@ -62,7 +62,7 @@ FIL_DEVICE Selection select_floor(const Row& row, float floor, Goal goal, Histog
     }
     __syncthreads();
     const float from = from_key(low), to = from_key(high) < kHugeValue ? from_key(high) : kInfinity;
-    row.for_chunks(row.own_chunks(), from, [&](int, const Tile& x) {
+    row.for_own_chunks(from, [&](int, const Tile& x) {
       // After the first round, few lanes have a value in the range.
       bool may_have_one = false;
       for (float value : x.items) may_have_one |= (value >= from) & (value <= to);

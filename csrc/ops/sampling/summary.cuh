@@ -35,7 +35,7 @@ class SummarisedRow {
   // The first pass. Its counts are only bounds.
   FIL_DEVICE void summarise_own_chunks(float new_sharpness) {
     sharpness = new_sharpness, floor = kLowestFloor;
-    for_every_chunk(source, own_chunks(), params.ahead, [&](int chunk, const Tile& x) {
+    for_every_chunk(source, own_chunks(), [&](int chunk, const Tile& x) {
       const float maximum = from_key(warp_max(to_key(largest_of(x))));
       const float sum = sum_of_weights(x, maximum, kMasked);
       if (lane_id() == 0) maxima()[chunk] = maximum, sums()[chunk] = {sum, kChunkTokens};
@@ -63,8 +63,8 @@ class SummarisedRow {
   FIL_DEVICE bool reaches(int chunk, float value) const { return maxima()[chunk] >= value; }
 
   template <class Visit>
-  FIL_DEVICE void for_chunks(ChunkRange range, float reaching, Visit visit) const {
-    for_chunks_reaching(source, range, maxima(), reaching, visit);
+  FIL_DEVICE void for_own_chunks(float reaching, Visit visit) const {
+    for_chunks_reaching(source, own_chunks(), maxima(), reaching, visit);
   }
 
   // Sums the weights and counts of the chunks that reach the floor. If that has risen since they
@@ -91,7 +91,7 @@ class SummarisedRow {
   FIL_DEVICE void raise_floor(float new_floor) {
     floor = new_floor;
     has_second_sums_ = !has_second_sums_;  // Other blocks may still be reading the last ones.
-    for_chunks(own_chunks(), floor, [&](int chunk, const Tile& x) {
+    for_own_chunks(floor, [&](int chunk, const Tile& x) {
       uint32_t kept = 0;
       for (float value : x.items) kept += value >= floor;
       const float2 sum = {sum_of_weights(x, maxima()[chunk], floor),

@@ -7,7 +7,6 @@
 #include "base/elements.cuh"
 #include "ops/sampling/params.h"
 #include "ptx/compiler_hints.cuh"
-#include "ptx/pdl.cuh"
 #include "ptx/reduce.cuh"
 
 namespace flashinfer_lite {
@@ -35,7 +34,6 @@ FIL_DEVICE float from_key(uint32_t key) {
 
 // A lane's share of a chunk.
 inline constexpr int kLaneTokens = kChunkTokens / kWarpSize;
-inline constexpr int kLineTokens = kCacheLine / bytes_of(kInput);
 using Tile = Vector<float, kLaneTokens>;
 
 // Which tokens a lane has does not depend on how the row is aligned, so no sum does either.
@@ -72,10 +70,6 @@ struct RowSource {
 
   FIL_DEVICE float at(int token) const { return float(*address(token)); }
 
-  FIL_DEVICE void prefetch(int token) const {
-    if (token < tokens) prefetch_l2(address(token));
-  }
-
   // Past the end of the row it reads the row's last part again, which values() then masks.
   FIL_DEVICE Loaded load(int chunk) const {
     Loaded loaded;
@@ -87,12 +81,17 @@ struct RowSource {
     return loaded;
   }
 
-  FIL_DEVICE Tile values(const Loaded& loaded, int chunk) const {
+  static FIL_DEVICE Tile unmasked(const Loaded& loaded) {
     Tile x;
     FIL_UNROLL
     for (int i = 0; i < kLaneTokens; ++i) {
       x[i] = unpack_floats<kInput, kWidth>(loaded.parts[i / kWidth])[i % kWidth];
     }
+    return x;
+  }
+
+  FIL_DEVICE Tile values(const Loaded& loaded, int chunk) const {
+    Tile x = unmasked(loaded);
     if (__builtin_expect(chunk >= tokens / unsigned{kChunkTokens}, false)) {
       chunk = no_hoist(chunk);  // So that this stays a branch, which all other chunks skip.
       FIL_UNROLL

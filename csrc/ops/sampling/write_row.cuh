@@ -48,7 +48,7 @@ FIL_DEVICE void write_softmax(Row& row, const Writer& write) {
   row.add_up();
   const float factor = row.is_valid() ? __fdividef(1, row.weight) : 0;
   const Weigher weigher(fmaxf(row.largest, kLowestFloor), row.sharpness);
-  for_every_chunk(row.source, row.own_chunks(), 0, [&](int chunk, Tile x) {
+  for_every_chunk(row.source, row.own_chunks(), [&](int chunk, Tile x) {
     for (float& value : x.items) {
       // Unlike cleaned(), this leaves a NaN as it is.
       value = fast_exp2(weigher.log2_weight(value > kHugeValue ? kHugeValue : value)) * factor;
@@ -80,7 +80,7 @@ FIL_DEVICE void write_filtered(Row& row, const RowSettings& settings, FilterMemo
 
   const ChunkRange own = row.own_chunks();
   const float factor = __fdividef(1, weight);
-  row.for_chunks(own, floor, [&](int chunk, Tile x) {
+  row.for_own_chunks(floor, [&](int chunk, Tile x) {
     for (float& value : x.items) {
       value = !(value >= floor) ? kMasked : kLogits ? value : row.weigher(value) * factor;
     }
