@@ -4,8 +4,9 @@ Rows are `[..., vocabulary]`: fp32, fp16 or bf16, with any strides. Probabilitie
 A setting is a number, or a tensor on the device with one element or one for each row.
 
 Top-k keeps a token if fewer than k tokens have a greater value. Top-p keeps it if those with a
-greater value hold less than p of the mass. So equal values are kept or dropped together. A negative
-k and a p of 1 keep everything. A k, p or temperature of 0 draws the first of the greatest values.
+greater value hold less than p of the mass. So equal values are kept or dropped together. None, a
+negative k and a p of 1 keep everything. A k, p or temperature of 0 draws the first of the greatest
+values.
 
 NaN, -inf and probabilities of 0 or less are never drawn. A row with nothing else gives token 0.
 Results are always deterministic and batch-invariant, so the options that ask for that, and the
@@ -96,7 +97,7 @@ def sampling_from_probs(
 
 def top_k_sampling_from_probs(
     probs: Tensor,
-    top_k: int | Tensor,
+    top_k: int | Tensor | None,
     indices: Tensor | None = None,
     deterministic: bool = True,
     generator: Generator | None = None,
@@ -118,7 +119,7 @@ def top_k_sampling_from_probs(
 
 def top_p_sampling_from_probs(
     probs: Tensor,
-    top_p: float | Tensor,
+    top_p: float | Tensor | None,
     indices: Tensor | None = None,
     deterministic: bool = True,
     generator: Generator | None = None,
@@ -140,7 +141,7 @@ def top_p_sampling_from_probs(
 
 def min_p_sampling_from_probs(
     probs: Tensor,
-    min_p: float | Tensor,
+    min_p: float | Tensor | None,
     indices: Tensor | None = None,
     deterministic: bool = True,
     generator: Generator | None = None,
@@ -162,8 +163,8 @@ def min_p_sampling_from_probs(
 
 def top_k_top_p_sampling_from_probs(
     probs: Tensor,
-    top_k: int | Tensor,
-    top_p: float | Tensor,
+    top_k: int | Tensor | None,
+    top_p: float | Tensor | None,
     indices: Tensor | None = None,
     filter_apply_order: str = "top_k_first",
     deterministic: bool = True,
@@ -218,8 +219,8 @@ def sampling_from_logits(
 
 def top_k_top_p_sampling_from_logits(
     logits: Tensor,
-    top_k: int | Tensor,
-    top_p: float | Tensor,
+    top_k: int | Tensor | None,
+    top_p: float | Tensor | None,
     indices: Tensor | None = None,
     filter_apply_order: str = "top_k_first",
     deterministic: bool = True,
@@ -251,7 +252,7 @@ def top_k_top_p_sampling_from_logits(
 
 
 def top_k_renorm_probs(
-    probs: Tensor, top_k: int | Tensor, is_deterministic: bool = False
+    probs: Tensor, top_k: int | Tensor | None, is_deterministic: bool = False
 ) -> Tensor:
     """Returns what top-k keeps, scaled to sum to 1, with 0 elsewhere, in the type of `probs`."""
     binding = _dispatch if is_dynamo_compiling() else _native
@@ -259,7 +260,7 @@ def top_k_renorm_probs(
 
 
 def top_p_renorm_probs(
-    probs: Tensor, top_p: float | Tensor, is_deterministic: bool = False
+    probs: Tensor, top_p: float | Tensor | None, is_deterministic: bool = False
 ) -> Tensor:
     """Returns what top-p keeps, scaled to sum to 1, with 0 elsewhere, in float32."""
     binding = _dispatch if is_dynamo_compiling() else _native
@@ -270,7 +271,7 @@ def top_p_renorm_probs(
 top_k_renorm_prob, top_p_renorm_prob = top_k_renorm_probs, top_p_renorm_probs
 
 
-def top_k_mask_logits(logits: Tensor, top_k: int | Tensor) -> Tensor:
+def top_k_mask_logits(logits: Tensor, top_k: int | Tensor | None) -> Tensor:
     """Returns the logits that top-k keeps, with -inf elsewhere."""
     binding = _dispatch if is_dynamo_compiling() else _native
     return binding.mask_logits(logits, top_k)

@@ -36,7 +36,7 @@ def _kept(
     values: Tensor, weights: Tensor, top_k: Setting, top_p: Setting, min_p: Setting, is_joint: bool
 ) -> Tensor:
     falling, order = values.sort(1, descending=True)
-    greater = torch.searchsorted(-falling, -values.contiguous())
+    greater = torch.searchsorted(-falling.contiguous(), -values.contiguous())
     k, p = _column(top_k, values, torch.int64), _column(top_p, values)
     kept = (k < 0) | (greater < k)
     running = weights.gather(1, order).cumsum(1)

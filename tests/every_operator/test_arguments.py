@@ -20,6 +20,8 @@ ROPE_FAMILIES = {
     "llama31_rope": "rope_scale=8, rope_theta=500000.0, low_freq_factor=1, high_freq_factor=4, "
     "old_context_len=8192",
 }
+RANDOMNESS = "deterministic=True, generator=None, check_nan=False, seed=None, offset=None"
+BOTH_FILTERS = f"top_k, top_p, indices=None, filter_apply_order='top_k_first', {RANDOMNESS}"
 SIGNATURES = {
     "single_decode_with_kv_cache": "q, k, v, kv_layout='NHD', pos_encoding_mode='NONE', "
     "use_tensor_cores=False, q_scale=None, k_scale=None, v_scale=None, window_left=-1, "
@@ -64,6 +66,26 @@ SIGNATURES = {
     ),
     "packbits": "x, bitorder='big'",
     "segment_packbits": "x, indptr, bitorder='big'",
+    "softmax": "logits, temperature=None, enable_pdl=None, *, batch_invariant=False, "
+    "out_dtype=None, out=None",
+    **{
+        f"{name and name + '_'}sampling_from_probs": f"probs, {name and name + ', '}indices=None, "
+        f"{RANDOMNESS}, return_valid=False, *, batch_invariant=False, out=None"
+        for name in ("", "top_k", "top_p", "min_p")
+    },
+    "top_k_top_p_sampling_from_probs": f"probs, {BOTH_FILTERS}, return_valid=False, "
+    "top_k_max=None, *, batch_invariant=False, out=None",
+    "sampling_from_logits": f"logits, indices=None, {RANDOMNESS}, *, batch_invariant=False, "
+    "temperature=None, return_logprob=False, out=None, logprob_out=None",
+    "top_k_top_p_sampling_from_logits": f"logits, {BOTH_FILTERS}, top_k_max=None, *, "
+    "batch_invariant=False, temperature=None, return_logprob=False, return_kept_logprob=False, "
+    "out=None, logprob_out=None, kept_logprob_out=None",
+    "top_k_renorm_probs": "probs, top_k, is_deterministic=False",
+    "top_p_renorm_probs": "probs, top_p, is_deterministic=False",
+    "top_k_mask_logits": "logits, top_k",
+    "chain_speculative_sampling": "draft_probs, draft_token_ids, target_probs, "
+    "maybe_output_accepted_token_num=None, maybe_output_emitted_draft_token_num=None, "
+    "deterministic=True, generator=None, seed=None, offset=None",
 }
 
 
@@ -257,6 +279,37 @@ BAD_ARGUMENTS = {
         ("bitorder", "middle", "middle"),
         (*changed("x", lambda x: x[None]), "[1, 4097]"),
     ],
+    "softmax": [
+        (*changed("logits", lambda x: x[:, :0]), "[3, 0]"),
+        (*changed("logits", lambda x: x.double()), "float64"),
+        (*changed("out", lambda out: out.to(BF16)), "bfloat16"),
+        ("out_dtype", F16, "torch.float16"),
+        ("temperature", -1.0, "-1"),
+        ("temperature", math.inf, "inf"),
+    ],
+    "top_k_top_p_sampling_from_logits": [
+        (*changed("logits", lambda x: x[None]), "[1, 3, 8192]"),
+        (*changed("indices", lambda indices: indices[None]), "[1, 5]"),
+        ("top_k", 2.5, "2.5"),
+        ("top_k", zeros(5, dtype=torch.int32), "[5]"),
+        (*changed("top_k", lambda k: k.float()), "float32"),
+        ("top_p", -0.5, "-0.5"),
+        ("top_p", math.nan, "nan"),
+        ("temperature", zeros(3), "[3]"),
+        ("filter_apply_order", "top_p_first", "top_p_first"),
+        ("seed", None, "offset"),
+        ("seed", zeros(3, dtype=torch.int64), "[3]"),
+        ("generator", lambda given: torch.Generator(given["logits"].device), "seed"),
+        (*changed("out", lambda out: out[:3]), "[3]"),
+        (*changed("logprob_out", lambda out: out.half()), "float16"),
+    ],
+    "min_p_sampling_from_probs": [("min_p", -0.5, "-0.5")],
+    "chain_speculative_sampling": [
+        (*changed("target_probs", lambda probs: probs[:, :4]), "[3, 4, 1000]"),
+        (*changed("target_probs", lambda probs: probs.half()), "float16"),
+        (*changed("draft_token_ids", lambda ids: ids[:, :3]), "[3, 3]"),
+        (*changed("maybe_output_accepted_token_num", lambda counts: counts[:2]), "[2]"),
+    ],
 }
 
 
@@ -339,7 +392,7 @@ def test_activations_may_not_require_grad_but_parameters_may(device, name):
     call = CALLS[name](device)
     expected = call.copy()()
     parameters = {"weight", "gemma", "beta", "sinks", "alibi_slopes"}
-    parameters |= {"q_weight", "k_weight", "cos_sin_cache"}
+    parameters |= {"q_weight", "k_weight", "cos_sin_cache", "top_p", "min_p", "temperature"}
     for argument, x in call.tensors.items():
         tracked = {argument: x.clone().requires_grad_(x.is_floating_point())}
         if argument in parameters or "scale" in argument:

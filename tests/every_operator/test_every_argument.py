@@ -56,7 +56,9 @@ def test_a_wrong_kind_type_or_shape(device, name):
         refused(argument, Wrong(), argument, "Wrong")
     for argument, x in call.tensors.items():
         refused(argument, x.new_zeros(x.shape, dtype=torch.int16), argument, "int16")
-        refused(argument, x.new_zeros(3, 1, 1, 1, 1, 5), *[argument] * (argument != "input"))
+        # Rows may have any shape, so the error is about an argument that does not fit them.
+        has_any_shape = argument in ("input", "logits", "probs")
+        refused(argument, x.new_zeros(3, 1, 2, 1, 1, 5), *[] if has_any_shape else [argument])
     assert_same_bits("after the errors", call(), expected)
 
 

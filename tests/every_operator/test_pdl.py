@@ -90,6 +90,7 @@ def test_stale_offsets_of_queries_may_be_anything(plan, keys, stale):
     [
         *("apply_rope", "apply_rope_pos_ids", "apply_rope_with_cos_sin_cache", "rope_append"),
         *("append_paged_kv_cache", "get_batch_indices_positions", "segment_packbits"),
+        "top_k_sampling_from_probs",
     ],
 )
 def test_stale_indices_may_be_anything(name):
@@ -97,6 +98,7 @@ def test_stale_indices_may_be_anything(name):
     original = CALLS[name]("cuda").copy()
     expected = original.copy()()
     indices = {n: x for n, x in original.tensors.items() if x.dtype in (torch.int32, torch.int64)}
+    indices.pop("out", None)  # Drawn tokens are integers too.
     for names in [*([n] for n in indices), [*indices]]:
         source = torch.cat([indices[n].long() for n in names])
         for stale in source.flip(0), source.roll(1), source + 2**30, -1 - source, source << 33:

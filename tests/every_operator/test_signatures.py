@@ -27,6 +27,7 @@ def received(monkeypatch):
         def record(*values, _operator=operator, _parameters=parameters, **keywords):
             names = [parameter.name for parameter in _parameters][: len(values)]
             calls.append((_operator, dict(zip(names, values, strict=True), **keywords)))
+            return None, None, None  # chain_speculative_sampling takes its results apart.
 
         monkeypatch.setattr(_native, operator, record)
     return calls
@@ -36,6 +37,8 @@ def received(monkeypatch):
 def test_each_parameter_reaches_the_one_of_its_name(received, function):
     parameters = inspect.signature(function).parameters.values()
     given = {p.name: object() for p in parameters if p.annotation is not None}
+    if function is flashinfer_lite.softmax:
+        del given["out_dtype"]  # Python turns it into a flag.
     function(**given)
     [(_, arguments)] = received
     for name in given.keys() - WITHOUT_EFFECT:

@@ -43,6 +43,8 @@ def test_common_variants_compile_without_spills(capability, dtype, operator):
     if operator in ("rope", "activation") and (capability, dtype) != (90, "bfloat16"):
         # These have many libraries of one source, so the other targets share them out.
         variants = variants[COMMON.index((capability, dtype)) % 3 :: 3]
+    elif operator == "sampling" and (capability, dtype) != (90, "bfloat16"):
+        variants = [variants[3 * COMMON.index((capability, dtype)) % len(variants)]]
     assert not build_faults(variants)
 
 

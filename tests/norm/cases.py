@@ -23,7 +23,7 @@ from tests.support.checking import (
 )
 from tests.support.running import Call
 
-NORMS = [name for name in flashinfer_lite.__all__ if "norm" in name]
+NORMS = [name for name in flashinfer_lite.__all__ if "norm" in name and "renorm" not in name]
 NORM_TYPES = [(F16, F16, E4M3), (BF16, BF16, E5M2), (BF16, F32, E4M3), (F32, F32, E5M2)]
 
 

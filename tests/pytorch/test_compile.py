@@ -70,6 +70,18 @@ class Layer(torch.nn.Module):
         masks = fl.packbits(x.view(-1)), *fl.segment_packbits(x.view(-1), offsets)
         return *rotated, fl.silu_and_mul(x), lengths, *masks
 
+    def next_tokens(self, x, lengths, scale):
+        tokens = x.shape[0]
+        probs = fl.softmax(fl.top_k_mask_logits(x, lengths), scale)
+        kept = fl.top_p_renorm_probs(probs, 0.9)
+        drafts = fl.top_k_sampling_from_probs(kept, 5, seed=lengths, offset=tokens)
+        drawn = fl.top_k_top_p_sampling_from_logits(
+            probs, lengths, scale, seed=2**63 + 1, temperature=0.01, return_kept_logprob=True
+        )
+        target = kept[:, None].expand(-1, 2, -1)
+        chain = fl.chain_speculative_sampling(probs[:, None], drafts[:, None], target, seed=3)
+        return *drawn, *chain
+
     def forward(self, x, residual, cache, table, lengths, scale):
         tokens, weight = x.shape[0], self.hidden
         fl.fused_add_rmsnorm(x, residual, weight, 1e-5)
@@ -98,7 +110,8 @@ class Layer(torch.nn.Module):
         fl.rmsnorm_quant(quantised[0], y, weight, scale)
         fl.fused_add_rmsnorm_quant(quantised[1], y, residual, weight, 0.03)
         fl.layernorm_quant(quantised[2], y, weight, weight, scale)
-        return *merged, *heads_as_parts, token, paged, latent, *quantised, *between
+        drawn = self.next_tokens(y, lengths, scale)
+        return *merged, *heads_as_parts, token, paged, latent, *quantised, *between, *drawn
 
 
 def layer_inputs(device, tokens, keys):
@@ -383,7 +396,7 @@ def test_opcheck(device):
             if (
                 x is not None
                 and parameter.is_write
-                and re.fullmatch("out|lse|.*_rope", parameter.name)
+                and re.fullmatch("out|lse|.*_(rope|out)", parameter.name)
             ):
                 bits(x).zero_()  # It was just allocated, and may hold NaN.
         torch.library.opcheck(operator, arguments)

@@ -88,6 +88,8 @@ STOPS = [
     ("apply_rope_with_cos_sin_cache", "positions", 3, 50, "0 to 49"),
     ("append_paged_kv_cache", "kv_indices", 3, 7, "0 to 6"),
     ("segment_packbits", "indptr", 4, 9999, "1100 to 4097"),
+    ("sampling_from_probs", "indices", 4, 3, "0 to 2"),
+    ("chain_speculative_sampling", "draft_token_ids", "2, 1", 1000, "-1 to 999"),
 ]
 
 
@@ -109,4 +111,4 @@ torch.cuda.synchronize()
     for (_, argument, entry, value, allowed), result in zip(STOPS, results, strict=True):
         assert result.returncode != 0, f"{argument} stopped nothing"
         text = f"{argument}[{entry}] is {value}; expected {allowed}"
-        assert text in result.stderr, result.stderr[-600:]
+        assert text in result.stderr.replace(" in request 2", ""), result.stderr[-600:]

@@ -45,6 +45,7 @@ WITHOUT_EFFECT = {
     *("q_seq_lens_cpu", "kv_seq_lens_cpu", "skip_all_rows_active_check"),
     "num_elts_per_sage_attn_blk",
     *("query_layout", "kv_cache_layout", "scale_mode", "use_sinks"),
+    *("deterministic", "is_deterministic", "batch_invariant", "top_k_max"),
 }
 
 
