@@ -5,7 +5,7 @@ import importlib
 from .harness.spec import Benchmark
 
 MODULES = (
-    *("decode", "batch", "prefill", "mla", "norm", "layer", "survey", "scaling"),
+    *("decode", "batch", "prefill", "mla", "norm", "layer", "sampling", "survey", "scaling"),
     *("build_time", "host", "model", "engine", "interfaces"),
 )
 

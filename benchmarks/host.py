@@ -17,6 +17,7 @@ from .problems.attention import Attention
 from .problems.batch import Batch, Requests, decoding
 from .problems.layer import Gated, Indexing, Mask, Projected
 from .problems.norm import Norm
+from .problems.sampling import FORMS, Chain, Sampled
 
 ATTENTION = {
     "decode": Attention(256),
@@ -39,6 +40,11 @@ LAYER_CALLS = {
     "packbits": Mask(4096),
     **{name: Indexing(name, 8) for name in ("get_batch_indices_positions", "get_seq_lens")},
 }
+
+# They use the default generator, as an engine does. FlashInfer's fast path for a k that is a number
+# needs this many tokens.
+SAMPLING_CALLS = {form: Sampled(form, 1, 65536, is_seeded=False) for form in FORMS}
+SAMPLING_CALLS["chain"] = Chain(1, 65536, is_seeded=False)
 
 BATCHES = {
     "decode": Batch(decoding(*(256,) * 8)),
@@ -93,6 +99,11 @@ def layer_calls(call: str) -> list[Contender]:
     return [ours.layer(LAYER_CALLS[call]), flashinfer.layer(LAYER_CALLS[call]), floors.launch()]
 
 
+def sampling_calls(call: str) -> list[Contender]:
+    problem = SAMPLING_CALLS[call]
+    return [ours.sampling(problem), flashinfer.sampling(problem), floors.launch()]
+
+
 def batch_calls(call: str) -> list[Contender]:
     """The same call of both libraries. FlashInfer answers `batch_attention` with its XQA call."""
     name, _, step = call.partition("+")
@@ -134,5 +145,8 @@ BENCHMARKS = [
         {"call": [*LAYER_CALLS]},
         layer_calls,
         "host",
+    ),
+    Benchmark(
+        "host_sampling", "Calling a sampler", {"call": [*SAMPLING_CALLS]}, sampling_calls, "host"
     ),
 ]

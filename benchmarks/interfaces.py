@@ -15,6 +15,7 @@ from .problems.batch import Batch, Requests, decoding
 from .problems.layer import Gated, Projected
 from .problems.mla import Absorbed
 from .problems.norm import Norm
+from .problems.sampling import Sampled
 
 
 class _SeparateNorm(Norm):
@@ -35,6 +36,7 @@ OPERATORS = {
     "mla": ours.absorbed(Absorbed.of(decoding(*(256,) * 8, page_size=64), 16)),
     "append": ours.layer(Projected("paged", 32)),
     "silu_and_mul": ours.layer(Gated("silu", 32)),
+    "sampling": ours.sampling(Sampled("top_k_top_p_logits", 8, 32000, is_seeded=False)),
 }
 
 

@@ -14,6 +14,7 @@ from .problems.batch import Batch, Metadata, Requests, sinks_of
 from .problems.layer import Gated, Indexing, LayerProblem, Mask, Projected
 from .problems.mla import SM_SCALE, WIDTHS, Absorbed
 from .problems.norm import Norm
+from .problems.sampling import SamplingProblem
 
 
 def single(problem: Attention) -> Contender:
@@ -93,6 +94,11 @@ def serving_needs() -> tuple:
     operators = tuple(sorted(set(prebuild.OPERATORS) - {"attention", "mla", "merge"}))
     selection = prebuild.Selection((), operators, ("bfloat16",))
     return _build, *(each for each in model_config.with_float32_logits(selection) if each.operators)
+
+
+def sampling(problem: SamplingProblem) -> Contender:
+    bind = functools.partial(problem.bind, flashinfer_lite)
+    return Contender("ours", problem, bind, needs=_needs("sampling", torch.bfloat16))
 
 
 def _describe(requests: Requests, metadata: Metadata) -> dict:

@@ -13,6 +13,7 @@ from ..problems.batch import RAGGED, Batch, Metadata, sinks_of
 from ..problems.layer import Gated, LayerProblem, Mask, Projected
 from ..problems.mla import SM_SCALE, WIDTHS, Absorbed
 from ..problems.norm import Norm
+from ..problems.sampling import SamplingProblem
 from . import flashinfer_modules as modules
 from .flashinfer_modules import Module
 
@@ -126,6 +127,14 @@ def layer(problem: LayerProblem) -> Contender:
     return Contender(
         "flashinfer", problem, lambda t: problem.bind(modules.load(), t), skip_reason, needs
     )
+
+
+def sampling(problem: SamplingProblem) -> Contender:
+    def bind(*inputs) -> Call:
+        return problem.bind(modules.load(), *inputs)
+
+    needs = (modules.build, Module("sampling"), Module("topk"))
+    return Contender("flashinfer", problem, bind, needs=needs)
 
 
 def wrapper_and_plan(
