@@ -18,6 +18,7 @@ PAGE = ROOT / "docs" / "api.md"
         ("docs/serving.md", "direct"),
         ("docs/mla.md", "wrapped"),
         ("docs/layer.md", "packed"),
+        ("docs/sampling.md", "chains"),
         ("docs/flash_attn.md", "step"),
         ("docs/integration.md", "tokens"),
     ],
