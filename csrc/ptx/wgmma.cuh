@@ -60,20 +60,23 @@ FIL_DEVICE void wgmma_wait(Fragment<2, kColumnGroups>& result) {
   "+f"(d.at[0][first + g][0]), "+f"(d.at[0][first + g][1]), "+f"(d.at[1][first + g][0]), \
       "+f"(d.at[1][first + g][1])
 #define FIL_PAIR(g) FIL_GROUP(g), FIL_GROUP(g + 1)
-#define FIL_OUTPUTS_64 FIL_PAIR(0), FIL_PAIR(2), FIL_PAIR(4), FIL_PAIR(6)
+#define FIL_OUTPUTS_48 FIL_PAIR(0), FIL_PAIR(2), FIL_PAIR(4)
+#define FIL_OUTPUTS_64 FIL_OUTPUTS_48, FIL_PAIR(6)
 #define FIL_OUTPUTS_80 FIL_OUTPUTS_64, FIL_PAIR(8)
-#define FIL_OUTPUTS_128 FIL_OUTPUTS_80, FIL_PAIR(10), FIL_PAIR(12), FIL_PAIR(14)
-#define FIL_NAMES_64                                                                       \
-  "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23," \
-  "%24,%25,%26,%27,%28,%29,%30,%31"
+#define FIL_OUTPUTS_96 FIL_OUTPUTS_80, FIL_PAIR(10)
+#define FIL_OUTPUTS_128 FIL_OUTPUTS_96, FIL_PAIR(12), FIL_PAIR(14)
+#define FIL_NAMES_48 \
+  "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23"
+#define FIL_NAMES_64 FIL_NAMES_48 ",%24,%25,%26,%27,%28,%29,%30,%31"
 #define FIL_NAMES_80 FIL_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39"
-#define FIL_NAMES_128                                                     \
-  FIL_NAMES_80                                                            \
-  ",%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56," \
-  "%57,%58,%59,%60,%61,%62,%63"
+#define FIL_NAMES_96 FIL_NAMES_80 ",%40,%41,%42,%43,%44,%45,%46,%47"
+#define FIL_NAMES_128 \
+  FIL_NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 // The inputs' numbers follow those of the outputs: accumulate, B, then A.
+#define FIL_INPUTS_48(form) form("%24", "%25", "%26", "%27,%28,%29")
 #define FIL_INPUTS_64(form) form("%32", "%33", "%34", "%35,%36,%37")
 #define FIL_INPUTS_80(form) form("%40", "%41", "%42", "%43,%44,%45")
+#define FIL_INPUTS_96(form) form("%48", "%49", "%50", "%51,%52,%53")
 #define FIL_INPUTS_128(form) form("%64", "%65", "%66", "%67,%68,%69")
 #define FIL_FROM_REGISTERS(accumulate, b, a, rest) "{" a "," rest "}," b "," accumulate ",1,1"
 #define FIL_FROM_SHARED(accumulate, b, a, rest) a "," b "," accumulate ",1,1"
@@ -115,9 +118,11 @@ FIL_DEVICE void wgmma_wait(Fragment<2, kColumnGroups>& result) {
 // descriptor, and A is a descriptor or four registers.
 template <DType kType, int kColumns, bool kTransposedB, bool kAccumulate, class A, int kGroups>
 FIL_DEVICE void wgmma(Fragment<2, kGroups>& d, int first, const A& a, uint64_t b) {
-  static_assert(kColumns == 64 || kColumns == 80 || kColumns == 128);
+  static_assert(kColumns % 16 == 0 && kColumns >= 48 && (kColumns <= 96 || kColumns == 128));
+  FIL_WIDTH(48)
   FIL_WIDTH(64)
   FIL_WIDTH(80)
+  FIL_WIDTH(96)
   FIL_WIDTH(128)
 }
 

@@ -85,7 +85,9 @@ def _uniforms(
     has_row_seeds = isinstance(seed, Tensor) and seed.numel() > 1
     seeds, offsets = (_column(x, rows, torch.int64)[:, 0].tolist() for x in (seed, offset))
     streams = [0 if has_row_seeds else row for row in range(len(rows))]
-    sources = [random.Random(repr(key)) for key in zip(seeds, offsets, streams, strict=True)]
+    sources = [
+        random.Random(repr((key, columns))) for key in zip(seeds, offsets, streams, strict=True)
+    ]
     drawn = [[source.random() for _ in range(columns)] for source in sources]
     return torch.tensor(drawn, dtype=torch.float64).view(len(rows), columns)
 

@@ -73,10 +73,10 @@ void launch_attend(const Launch& launch, const Params& params, GpuStream& stream
     if constexpr (std::is_same_v<Params, BatchParams>) {
       if (variant.is_mla()) return map_of(params.batch.k_tail, pages.tail_stride, kMlaTailDim, 2);
     }
-    return map_of(params.v, pages.v_stride, variant.v_dim(), 2);
+    return map_of(params.v, pages.v_stride, variant.v_dim(), variant.widens ? 1 : 2);
   };
   const HopperParams<Params> all{
-      map_of(params.k, pages.k_stride, variant.qk_dim() - variant.tail_dim(), bytes_of(variant.q)),
+      map_of(params.k, pages.k_stride, variant.qk_dim() - variant.tail_dim(), bytes_of(variant.kv)),
       second_map(), params};
   stream.launch(launch, &all);
 }

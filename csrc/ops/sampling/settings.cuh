@@ -14,9 +14,11 @@ struct RowSettings {
   uint32_t stream;
   RandomBits first_random;
 
-  // The counter's top bit keeps these numbers apart from those of torch's own kernels.
+  // The counter's top bit keeps these numbers apart from those of torch's own kernels, and the next
+  // one keeps a chain's from those that drew its drafts.
   FIL_DEVICE RandomBits random(uint32_t round) const {
-    return philox(seed, offset, uint64_t{round | 1u << 31} << 32 | stream);
+    constexpr uint32_t kTag = kVariant.task == SamplingTask::kVerifyChain ? 3u << 30 : 2u << 30;
+    return philox(seed, offset, uint64_t{round | kTag} << 32 | stream);
   }
 };
 

@@ -29,7 +29,8 @@ struct Shortlist {
     // A list of the chunks lets the warps share them evenly.
     FIL_ROLLED
     for (int chunk = threadIdx.x; chunk < row.params.chunks; chunk += kSamplingThreads) {
-      if (row.reaches(chunk, floor)) chunks[min_of(atomicAdd(&chunk_count, 1), kRoom - 1)] = chunk;
+      if (!row.reaches(chunk, floor)) continue;
+      if (const int place = atomicAdd(&chunk_count, 1); place < kRoom) chunks[place] = chunk;
     }
     __syncthreads();
     if (chunk_count > kRoom) return false;

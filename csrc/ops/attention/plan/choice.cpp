@@ -18,8 +18,6 @@ bool can_use_hopper(const Workload& workload, const Kernel& kernel) {
   // TMA cannot describe an empty tensor.
   if (workload.kv_capacity == 0 || workload.requests == 0) return false;
   if (!workload.is_batch() || !kernel.has_prepass()) return true;
-  // K and V share their page table, so the prepass cannot copy one of them alone.
-  if (workload.page_size > 0 && !kernel.copies_k) return false;
   const int64_t bytes_a_key =
       int64_t{workload.kv_heads} * 2 * (kernel.variant.qk_dim() + kernel.variant.v_dim());
   return workload.prepass_keys <= max_of<int64_t>(kMostPrepassBytes / bytes_a_key, workload.tokens);
@@ -27,7 +25,7 @@ bool can_use_hopper(const Workload& workload, const Kernel& kernel) {
 
 // Under a work list, decodes run in tiles that are mostly padding. The Hopper kernel still keeps up
 // with memory on those, and overlaps them with the prefills, unless they are very many or would
-// first have to pass through the prepass.
+// first have to be converted.
 bool separates_decodes(const Workload& workload, const Kernel& kernel, const Gpu& gpu,
                        const PlanOverrides& overrides) {
   const int requests = workload.requests;
@@ -41,7 +39,7 @@ bool separates_decodes(const Workload& workload, const Kernel& kernel, const Gpu
                         (are_mostly_decodes &&
                          int64_t{requests} * workload.kv_heads > kManyItemsPerSm * gpu.sm_count);
   return overrides.kernel == KernelChoice::kAny &&
-         (are_many || (kernel.has_prepass() && requests > 1));
+         (are_many || ((kernel.has_prepass() || kernel.variant.widens) && requests > 1));
 }
 
 // Calls consider(choice) with each kernel, tile and schedule that may suit the workload.
@@ -80,6 +78,8 @@ void for_each_candidate(const Workload& workload, const Gpu& gpu, const PlanOver
   };
   // With a page table, the prepass copies V along with K.
   const bool is_paged = workload.page_size > 0;
+  if (can_widen(variant) && TUNE("T_WIDEN", is_paged))
+    return add_hopper(widening_hopper_kernel(variant));
   const Kernel hopper = hopper_kernel(variant, is_paged && variant.rope);
   add_hopper(hopper);
   // Gathered pages may take no more memory than the queries and the output do.

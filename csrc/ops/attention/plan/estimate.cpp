@@ -76,6 +76,7 @@ std::optional<float> Estimator::cost_of(const Choice& choice) const {
   if (!kernel.is_warp() && !kernel.copies_v && workload_.box_keys(kCoreMatrixSize) == 0) {
     cost.key_ns *= kShortPagesSlowdown;
   }
+  if (kernel.variant.widens && !is_fp8(given.q)) cost.key_ns *= kHopperWideningSlowdown;
   if (kernel.has_prepass()) cost.start_us += kPrepassUs;
   const int copied_columns = kernel.copies_k * given.qk_dim() + kernel.copies_v * given.v_dim();
   machine.prepass_bytes = float(copied_columns * (bytes_of(given.kv) + 2));

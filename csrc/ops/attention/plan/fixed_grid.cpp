@@ -89,7 +89,7 @@ Launch plan_hopper(const Planner& planner, const UnsplitWork& work, AttentionPar
   params.schedule.box_keys = tiling.tile_keys / cluster;
   return {.library = choice.kernel.library(),
           .grid = {min_of(params.schedule.items, workers) * cluster, 1},
-          .block = {kHopperThreads, 1},
+          .block = {tiling.threads(), 1},
           .shared_bytes = tiling.shared_bytes(),
           .cluster = cluster};
 }

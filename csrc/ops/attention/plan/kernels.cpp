@@ -17,6 +17,7 @@ std::string describe(const char* kernel, VariantKey key) {
   if (variant.modifiers) name += "_modifiers";
   if (variant.padding) name += "_padding";
   if (variant.compact) name += "_compact";
+  if (variant.widens) name += "_widening";
   if (variant.batched) name += "_batch";
   if (variant.warp_rows) name += "_rows" + std::to_string(sm80_tiling(variant).rows());
   return name;
@@ -73,6 +74,11 @@ Kernel hopper_kernel(AttentionVariant given, bool gathers) {
   return kernel;
 }
 
+Kernel widening_hopper_kernel(AttentionVariant given) {
+  given.widens = true;
+  return {&kHopperSource, given};
+}
+
 Kernel warp_kernel(AttentionVariant given, int rows, const Gpu& gpu) {
   AttentionVariant variant = given;
   variant.q = prepass_type(given);
@@ -99,6 +105,7 @@ std::vector<Library> attention_libraries(AttentionVariant given, const Gpu& gpu)
     if (rows > kFewRows || !given.is_mla()) add(warp_kernel(given, rows, gpu));
   }
   if (hopper_can_serve(given, gpu)) add(hopper_kernel(given, given.batched));
+  if (hopper_can_serve(given, gpu) && can_widen(given)) add(widening_hopper_kernel(given));
   return libraries;
 }
 

@@ -30,6 +30,12 @@ bool runs_wgmma(const Gpu& gpu);
 bool hopper_can_serve(AttentionVariant given, const Gpu& gpu);
 // With `gathers`, the prepass also copies a K and V that need no conversion out of their pages.
 Kernel hopper_kernel(AttentionVariant given, bool gathers = false);
+// A copy of paged fp8 keys would need room for all that the table could name, so this one converts
+// each tile as it arrives.
+Kernel widening_hopper_kernel(AttentionVariant given);
+inline bool can_widen(AttentionVariant given) {
+  return given.batched && is_fp8(given.kv) && !given.rope;
+}
 // The variant whose tiles best suit so many rows.
 Kernel warp_kernel(AttentionVariant given, int rows, const Gpu& gpu);
 Library combine_library(AttentionVariant given);

@@ -138,7 +138,7 @@ void Planner::work_list(BatchParams& params) const {
     params.schedule.box_keys = kernel.has_prepass() ? own_keys : workload.box_keys(own_keys);
     params.schedule.prefetch_keys = kernel.has_prepass() ? 0 : tiling.tile_keys;
     batch.work_list.is_made_by_each_block = tiling.has_room_to_list(batch.size);
-    plan.attend.block[0] = kHopperThreads;
+    plan.attend.block[0] = tiling.threads();
     plan.attend.shared_bytes = batch.work_list.is_made_by_each_block
                                    ? tiling.list_offset() + list_bytes(batch.size)
                                    : tiling.shared_bytes();

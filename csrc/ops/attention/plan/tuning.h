@@ -26,8 +26,9 @@ inline constexpr float kRereadShare = 0.1f;  // Of that time, for a key that ano
 inline constexpr float kUnhiddenShare = 0.38f;
 
 // These are ratios of long prefills, and the time of a launch that has little to do.
-inline constexpr float kWideningSlowdown = 1.4f;     // fp8 or RoPE in the many-row warp kernel.
-inline constexpr float kShortPagesSlowdown = 1.25f;  // cp.async in place of TMA.
+inline constexpr float kWideningSlowdown = 1.4f;         // fp8 or RoPE in the many-row warp kernel.
+inline constexpr float kHopperWideningSlowdown = 1.25f;  // Of both K and V.
+inline constexpr float kShortPagesSlowdown = 1.25f;      // cp.async in place of TMA.
 inline constexpr float kPrepassUs = 2.5f;
 
 // Under a table far wider than its requests, the earlier keys that each is taken to have. Values

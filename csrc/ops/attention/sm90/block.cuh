@@ -11,15 +11,18 @@ constexpr VariantKey kKey = FLASHINFER_LITE_VARIANT;
 constexpr AttentionVariant kVariant = variant_of<AttentionVariant>(kKey);
 constexpr HopperTiling kTiling = hopper_tiling(kVariant);
 constexpr bool kBatched = kVariant.batched;
-constexpr DType kQkType = kVariant.q, kPvType = is_fp8(kQkType) ? DType::kFloat16 : kQkType;
+constexpr bool kWidensK = kTiling.fp8_key_bytes > 0, kWidensV = kTiling.fp8_value_bytes > 0;
+constexpr DType kQkType = kVariant.q, kPvType = is_fp8(kVariant.kv) ? DType::kFloat16 : kQkType;
 constexpr int kTileKeys = kTiling.tile_keys, kQBuffers = kTiling.query_buffers;
 // A row has its data bytes in global memory, and is padded to whole panels in shared memory.
 constexpr int kQkDataBytes = kVariant.qk_dim() * bytes_of(kQkType), kQkRowBytes = kTiling.qk_bytes;
 constexpr int kVDim = kVariant.v_dim(), kVDataBytes = 2 * kVDim, kVRowBytes = kTiling.value_bytes;
 
 using Params = ParamsFor<kBatched>;
-using KRing = TileRing<kTileKeys, kQkRowBytes, bytes_of(kQkType), kBatched>;
-using VRing = TileRing<kTileKeys, kVRowBytes, 2, kBatched>;
+using KRing = TileRing<kTileKeys, kQkRowBytes, bytes_of(kQkType), kBatched, kWidensK>;
+using VRing = TileRing<kTileKeys, kVRowBytes, 2, kBatched, kWidensV>;
+using Fp8KRing = TileRing<kTileKeys, kTiling.fp8_key_bytes, 1, true>;
+using Fp8VRing = TileRing<kTileKeys, kTiling.fp8_value_bytes, 1, true>;
 
 // A worker takes one item at a time. It is a block, or for items of 256 rows a cluster of two
 // blocks, which take half of the rows each and multicast K and V to each other.
@@ -84,6 +87,22 @@ FIL_DEVICE KRing k_ring_of(uint32_t shared) {
 FIL_DEVICE VRing v_ring_of(uint32_t shared) {
   return {shared + kTiling.values_offset(),
           shared + kTiling.barriers_offset() + KRing::kBarrierBytes};
+}
+
+FIL_DEVICE Fp8KRing fp8_k_ring_of(uint32_t shared) {
+  return {shared + kTiling.fp8_keys_offset(),
+          shared + kTiling.barriers_offset() + 2 * KRing::kBarrierBytes};
+}
+
+FIL_DEVICE Fp8VRing fp8_v_ring_of(uint32_t shared) {
+  return {shared + kTiling.fp8_values_offset(),
+          shared + kTiling.barriers_offset() + 3 * KRing::kBarrierBytes};
+}
+
+// The address of the fp8 stage that holds no tile, and so tells the widening warps to stop.
+FIL_DEVICE volatile uint32_t& last_fp8_stage_of(uint32_t shared) {
+  return shared_at<volatile uint32_t>(shared + kTiling.barriers_offset() +
+                                      4 * KRing::kBarrierBytes);
 }
 
 FIL_DEVICE WorkDescriptor& descriptor_of(int consumer, uint32_t shared) {

@@ -3,21 +3,27 @@
 //   0      Producers. Warps 0 and 1 load K and V (kv_producer.cuh). Warps 2 and 3 each load Q and
 //          write the work descriptor for one consumer (q_producer.cuh).
 //   1, 2   Consumers, which each run the main loop on 64 rows (consumer.cuh).
+//   3      Only for a paged fp8 cache: it widens the tiles to 16 bits (widener.cuh).
 #include "base/export.cuh"
 #include "ops/attention/sm90/batch_start.cuh"
 #include "ops/attention/sm90/consumer.cuh"
 #include "ops/attention/sm90/kv_producer.cuh"
+#include "ops/attention/sm90/widener.cuh"
 
 namespace flashinfer_lite {
 namespace {
 
-// Every thread starts with 168 registers, and setmaxnreg then moves some to the consumers. The
-// producers keep what O, S and P can spare, since loading short pages needs many registers.
+// Every thread starts with 168 registers, or 128 with four warpgroups, and setmaxnreg then moves
+// some to the consumers. The producers keep what O, S and P can spare, since loading short pages
+// needs many registers.
 constexpr int kTileRegisters = kVRowBytes / 4 + kTileKeys * 3 / 4 + (kVariant.modifiers ? 16 : 0);
-constexpr int kConsumerRegisters = kTileRegisters > 184                ? 240
+constexpr int kWidenerRegisters = 40;
+constexpr int kConsumerRegisters = kWidensV ? clamp_to(round_up(kTileRegisters + 40, 8), 192, 208)
+                                   : kTileRegisters > 184              ? 240
                                    : kBatched && kTileRegisters <= 160 ? 216
                                                                        : 232;
-constexpr int kProducerRegisters = 3 * 168 - kHopperConsumers * kConsumerRegisters;
+constexpr int kProducerRegisters =
+    (kWidensV ? 4 * 128 - kWidenerRegisters : 3 * 168) - kHopperConsumers * kConsumerRegisters;
 
 extern __shared__ __align__(1024) char shared_memory[];
 
@@ -30,12 +36,23 @@ FIL_DEVICE void init_barriers(uint32_t shared, int blocks, int consumers) {
       mbarrier_at(descriptor.empty).init(kWarpgroupSize);
       mbarrier_at(descriptor.q_empty).init(kWarpgroupSize);
     }
-    k_ring_of(shared).init(blocks * consumers);
-    v_ring_of(shared).init(blocks * consumers);
+    k_ring_of(shared).init(kWidensK ? consumers : blocks * consumers);
+    v_ring_of(shared).init(kWidensV ? consumers : blocks * consumers);
+    if (kWidensK) fp8_k_ring_of(shared).init(blocks);
+    if (kWidensV) fp8_v_ring_of(shared).init(blocks), last_fp8_stage_of(shared) = 0;
     MBarrier::fence_init();
   }
   __syncthreads();
   if (blocks > 1) cluster_sync_after_init();
+}
+
+template <bool kWidens>
+FIL_DEVICE auto loaded_ring(auto fp8_ring, auto ring) {
+  if constexpr (kWidens) {
+    return fp8_ring;
+  } else {
+    return ring;
+  }
 }
 
 template <class Params>
@@ -52,58 +69,63 @@ FIL_DEVICE void produce(const HopperParams<Params>& all, int warp, uint32_t shar
     const KvPages& pages = params.batch.pages;
     const Worker worker(params.schedule);
     WorkList& list = BatchStart<kKey>(params, shared).list();
+    const PagedTensor keys{all.k, params.k, pages.k_stride},
+        values{all.v, params.v, pages.v_stride};
     if (warp == 0) {
-      produce_batch<true>(
-          params, list, queue,
-          PageLoader<KRing, kQkDataBytes, false>(params, k, {all.k, params.k, pages.k_stride},
-                                                 worker.rank, worker.blocks));
+      const auto ring = loaded_ring<kWidensK>(fp8_k_ring_of(shared), k);
+      constexpr int kBytes = kVariant.qk_dim() * bytes_of(kVariant.kv);
+      produce_batch<true>(params, list, queue, shared,
+                          PageLoader<std::decay_t<decltype(ring)>, kBytes, false>(
+                              params, ring, keys, worker.rank, worker.blocks));
     } else {
-      produce_batch<false>(
-          params, list, queue,
-          PageLoader<VRing, kVDataBytes, true, true>(params, v, {all.v, params.v, pages.v_stride},
-                                                     worker.rank, worker.blocks));
+      const auto ring = loaded_ring<kWidensV>(fp8_v_ring_of(shared), v);
+      constexpr int kBytes = kWidensV ? kVDim : kVDataBytes;
+      produce_batch<false>(params, list, queue, shared,
+                           PageLoader<std::decay_t<decltype(ring)>, kBytes, true, true>(
+                               params, ring, values, worker.rank, worker.blocks));
     }
   } else {
     warp == 0 ? produce_single<true>(params, all.k, k) : produce_single<false>(params, all.v, v);
   }
 }
 
-// The kernels are templates so that a variant compiles only its own. In both, the consumers need no
-// PDL wait, because their first work descriptor is signalled after a producer's.
+// The consumers need no PDL wait, because their first work descriptor is signalled after a
+// producer's.
 template <class Params>
-__global__ void __launch_bounds__(kHopperThreads, 1)
-    sm90_attention(const __grid_constant__ HopperParams<Params> all) {
+FIL_DEVICE void run_block(const HopperParams<Params>& all) {
   const Params& params = all.attention;
   const uint32_t shared = shared_address(shared_memory);
   const int blocks = Worker(params.schedule).blocks, warp = warp_uniform(threadIdx.x / kWarpSize);
   const int consumers = active_consumers(params.schedule);
   init_barriers(shared, blocks, consumers);
   if (warp < 4) {
+    if constexpr (kBatched) BatchStart<kKey>(params, shared).run(work_queue_of(shared));
     setmaxnreg_dec<kProducerRegisters>();
     produce(all, warp, shared);
+    if constexpr (kBatched) BatchStart<kKey>(params, shared).tidy_up();
+  } else if (kWidensV && warp / 4 > kHopperConsumers) {
+    if constexpr (kWidensV) {
+      setmaxnreg_dec<kWidenerRegisters>();
+      widen_tiles(fp8_k_ring_of(shared), k_ring_of(shared), fp8_v_ring_of(shared),
+                  v_ring_of(shared), shared, blocks);
+    }
   } else {
     setmaxnreg_inc<kConsumerRegisters>();
     if (warp / 4 <= consumers) Consumer(params, warp - 4, shared).run();
   }
 }
 
+// Two names, so that a profiler tells them apart. As templates, only a variant's own is compiled.
 template <class Params>
-__global__ void __launch_bounds__(kHopperThreads, 1)
+__global__ void __launch_bounds__(kTiling.threads(), 1)
+    sm90_attention(const __grid_constant__ HopperParams<Params> all) {
+  run_block(all);
+}
+
+template <class Params>
+__global__ void __launch_bounds__(kTiling.threads(), 1)
     sm90_batch_attention(const __grid_constant__ HopperParams<Params> all) {
-  const Params& params = all.attention;
-  const uint32_t shared = shared_address(shared_memory);
-  const int blocks = Worker(params.schedule).blocks, warp = warp_uniform(threadIdx.x / kWarpSize);
-  const int consumers = active_consumers(params.schedule);
-  init_barriers(shared, blocks, consumers);
-  if (warp < 4) {
-    BatchStart<kKey>(params, shared).run(work_queue_of(shared));
-    setmaxnreg_dec<kProducerRegisters>();
-    produce(all, warp, shared);
-    BatchStart<kKey>(params, shared).tidy_up();
-  } else {
-    setmaxnreg_inc<kConsumerRegisters>();
-    if (warp / 4 <= consumers) Consumer(params, warp - 4, shared).run();
-  }
+  run_block(all);
 }
 
 template <class Params>

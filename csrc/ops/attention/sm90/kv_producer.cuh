@@ -57,7 +57,7 @@ FIL_DEVICE void produce_single(const AttentionParams& params, const TensorMap& m
 // an item, which just leaves time to load Q, since drawing late balances the blocks best.
 template <bool kIsK, class Loader>
 FIL_DEVICE void produce_batch(const BatchParams& params, WorkList& list, WorkQueue& queue,
-                              Loader loader) {
+                              uint32_t shared, Loader loader) {
   constexpr int kLeadTiles = 3;
   const Worker worker(params.schedule);
   const bool is_scheduler = kIsK && worker.rank == 0;
@@ -79,7 +79,15 @@ FIL_DEVICE void produce_batch(const BatchParams& params, WorkList& list, WorkQue
   }
   // The consumers wait for a next K tile before they learn that no item follows, so one more stage
   // is marked full. Nobody releases it, so a copy of the ring fills it and the drain ignores it.
-  if (kIsK) loader.ring().fill_by_cp_async([] {});
+  // The widening warps learn of the end from such a stage of the first tensor that they widen.
+  if (kIsK || (kWidensV && !kWidensK)) {
+    auto ring = loader.ring();
+    ring.fill_by_cp_async([&] {
+      if (!(kIsK ? kWidensK : kWidensV)) return;
+      last_fp8_stage_of(shared) = ring.tile();
+      __threadfence_block();
+    });
+  }
   cp_async_wait_all();
   if (worker.blocks == 1) return;
   loader.ring().wait_until_drained();

@@ -17,7 +17,8 @@ struct BoxOrigin {
 
 // A stage is [kTileKeys, kRowBytes]. Each warp tracks its stage and phase in its own copy of this
 // object. kCpAsync allows fill_by_cp_async(), by making `full` count all 32 producer lanes.
-template <int kTileKeys, int kRowBytes, int kElementBytes, bool kCpAsync>
+// A ring that kIsWidened is filled by the block's own widening warps instead.
+template <int kTileKeys, int kRowBytes, int kElementBytes, bool kCpAsync, bool kIsWidened = false>
 class TileRing {
   static constexpr int kStages = kHopperStages, kTileBytes = kTileKeys * kRowBytes;
   static constexpr int kPanels = kRowBytes / kPanelBytes, kBothBlocks = 0b11;
@@ -31,7 +32,7 @@ class TileRing {
   // `consumers` counts the warpgroups that release a stage, over the whole cluster.
   FIL_DEVICE void init(int consumers) const {
     for (int stage = 0; stage < kStages; ++stage) {
-      full(stage).init(kCpAsync ? kWarpSize : 1);
+      full(stage).init(kIsWidened ? kWarpgroupSize / kWarpSize : kCpAsync ? kWarpSize : 1);
       empty(stage).init(consumers * kWarpgroupSize / kWarpSize);
     }
   }
@@ -57,6 +58,18 @@ class TileRing {
     empty(stage_).wait(phase_ ^ 1);
     load();
     full(stage_).arrive_after_cp_async();
+    advance();
+  }
+
+  // Each widening warp writes its part of the next stage with ordinary stores.
+  template <class Write>
+  FIL_DEVICE void fill_by_stores(Write write) {
+    static_assert(kIsWidened);
+    empty(stage_).wait(phase_ ^ 1);
+    write();
+    fence_async_proxy();
+    __syncwarp();
+    if (lane_id() == 0) full(stage_).arrive();
     advance();
   }
 
@@ -113,7 +126,8 @@ class TileRing {
   FIL_DEVICE void wait_for_tile() const { full(stage_).wait(phase_); }
   FIL_DEVICE uint32_t tile() const { return tiles_ + stage_ * kTileBytes; }
   FIL_DEVICE void release(int blocks) {
-    if (lane_id() < blocks) empty(stage_).arrive_at_rank(lane_id());
+    if (kIsWidened && lane_id() == 0) empty(stage_).arrive();
+    if (!kIsWidened && lane_id() < blocks) empty(stage_).arrive_at_rank(lane_id());
     advance();
   }
 

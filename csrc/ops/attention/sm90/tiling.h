@@ -10,7 +10,6 @@ namespace flashinfer_lite {
 inline constexpr int kHopperConsumers = 2;  // Consumer warpgroups, beside one producer warpgroup.
 inline constexpr int kConsumerRows = 64;
 inline constexpr int kHopperRows = kConsumerRows * kHopperConsumers;
-inline constexpr int kHopperThreads = (kHopperConsumers + 1) * kWarpgroupSize;
 inline constexpr int kHopperSharedMemory = 227 * 1024;
 inline constexpr int kHopperStages = 2;  // For each of K and V. A third stage was no faster.
 // The sizes of WorkDescriptor and WorkQueue, whose definitions host code cannot include.
@@ -18,28 +17,44 @@ inline constexpr int kDescriptorBytes = 20 * kConsumerRows + 96, kWorkQueueBytes
 // A block can make its own work list for a batch of up to this many requests.
 inline constexpr int kMostBlockListRequests = 128;
 
-// Q and K are of one type, which may be fp8. V is always 16-bit.
+// In the MMAs, Q and K are of one type, which may be fp8, and V is 16-bit. A tensor that the kernel
+// widens is loaded into a ring of fp8 stages first.
 struct HopperTiling {
   int qk_bytes, value_bytes;  // The bytes of a row of Q or K, and of V, padded to whole panels.
   int tile_keys;              // The rows of a tile of K or V.
   int query_buffers;          // With two, the next item's Q loads while this item's is in use.
+  int fp8_key_bytes, fp8_value_bytes;  // Of a row before it is widened, or 0 if it is not.
 
-  // Shared memory holds, in order: Q, the stages of K, the stages of V, the work descriptors, the
-  // stages' mbarriers, the work queue, and the work list if the block makes its own.
+  // The consumers, the producers, and a warpgroup that widens.
+  FIL_HOST_DEVICE constexpr int threads() const {
+    return (kHopperConsumers + 1 + (fp8_value_bytes > 0)) * kWarpgroupSize;
+  }
+
+  // Shared memory holds, in order: Q, the stages of K and of V, those of fp8 K and V, the work
+  // descriptors, the stages' mbarriers, the work queue, and the work list if the block makes its
+  // own.
   FIL_HOST_DEVICE constexpr int keys_offset() const {
     return query_buffers * kHopperRows * qk_bytes;
   }
   FIL_HOST_DEVICE constexpr int values_offset() const {
     return keys_offset() + kHopperStages * tile_keys * qk_bytes;
   }
-  FIL_HOST_DEVICE constexpr int descriptors_offset() const {
+  FIL_HOST_DEVICE constexpr int fp8_keys_offset() const {
     return values_offset() + kHopperStages * tile_keys * value_bytes;
+  }
+  FIL_HOST_DEVICE constexpr int fp8_values_offset() const {
+    return fp8_keys_offset() + kHopperStages * tile_keys * fp8_key_bytes;
+  }
+  FIL_HOST_DEVICE constexpr int descriptors_offset() const {
+    return fp8_values_offset() + kHopperStages * tile_keys * fp8_value_bytes;
   }
   FIL_HOST_DEVICE constexpr int barriers_offset() const {
     return descriptors_offset() + kHopperConsumers * kDescriptorBytes;
   }
   FIL_HOST_DEVICE constexpr int work_queue_offset() const {
-    return barriers_offset() + 4 * kHopperStages * 8;  // Full and empty, for K and V.
+    // Full and empty for each ring, and the mark that ends the widening.
+    constexpr int kRingBytes = 2 * kHopperStages * 8;
+    return barriers_offset() + (fp8_value_bytes > 0 ? 4 * kRingBytes + 16 : 2 * kRingBytes);
   }
   FIL_HOST_DEVICE constexpr int shared_bytes() const {
     return work_queue_offset() + kWorkQueueBytes;
@@ -57,6 +72,9 @@ FIL_HOST_DEVICE constexpr HopperTiling hopper_tiling(AttentionVariant variant) {
       .qk_bytes = round_up(variant.qk_dim() * bytes_of(variant.q), kPanelBytes),
       .value_bytes = round_up(variant.v_dim() * 2, kPanelBytes),
       .query_buffers = 2,
+      .fp8_key_bytes =
+          variant.widens && !is_fp8(variant.q) ? round_up(variant.qk_dim(), kPanelBytes) : 0,
+      .fp8_value_bytes = variant.widens ? round_up(variant.v_dim(), kPanelBytes) : 0,
   };
   // S and P must fit in the registers that O leaves. Where Q K^T is cheap, the softmax is the
   // bottleneck, and more keys in a tile amortise its fixed cost.
@@ -65,7 +83,14 @@ FIL_HOST_DEVICE constexpr HopperTiling hopper_tiling(AttentionVariant variant) {
                      : !is_cheap            ? 128
                      : variant.v_dim() > 64 ? 160
                                             : 192;
+  // A fourth warpgroup leaves the consumers fewer registers, and fp8 stages leave less memory.
+  if (variant.widens) {
+    tiling.tile_keys = variant.v_dim() > 128 ? 48 : variant.modifiers ? 96 : 128;
+    if (tiling.shared_bytes() > kHopperSharedMemory)
+      tiling.tile_keys = min_of(tiling.tile_keys, 96);
+  }
   if (tiling.shared_bytes() > kHopperSharedMemory) tiling.query_buffers = 1;
+  while (tiling.shared_bytes() > kHopperSharedMemory) tiling.tile_keys -= 16;
   return tiling;
 }
 
