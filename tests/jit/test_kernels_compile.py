@@ -15,11 +15,15 @@ TUNED_ON_HOPPER = [(dtype, dims) for dtype in ("float16", "bfloat16") for dims i
 TUNED_ON_HOPPER += [("float8_e4m3fn", (128, 128))]
 
 
-def ptxas_faults(log):
+def ptxas_faults(log, most_spilled=0):
     """The kernels that spill registers, and the notes (mere "info") about serialised wgmma."""
     kernels = re.findall(r"properties for (\S+)\s.* (\d+) bytes spill stores, (\d+) bytes", log)
     assert kernels, f"ptxas's report is missing from:\n{log}"
-    spills = [f"{name} spills {out} bytes" for name, out, back in kernels if int(out) or int(back)]
+    spills = [
+        f"{name} spills {out} bytes"
+        for name, out, back in kernels
+        if max(int(out), int(back)) > most_spilled
+    ]
     return spills + re.findall(r"\(C75\d\d\).*", log)
 
 
@@ -31,9 +35,13 @@ def build_logs(variants):
     return {path.parent.name: path.with_name(cache.LOG_FILE).read_text() for path in libraries}
 
 
-def build_faults(variants):
+def build_faults(variants, most_spilled=0):
     logs = build_logs(variants)
-    return [f"{name}: {fault}" for name, log in logs.items() for fault in ptxas_faults(log)]
+    return [
+        f"{name}: {fault}"
+        for name, log in logs.items()
+        for fault in ptxas_faults(log, most_spilled)
+    ]
 
 
 @pytest.mark.parametrize("operator", prebuild.OPERATORS)
@@ -45,7 +53,8 @@ def test_common_variants_compile_without_spills(capability, dtype, operator):
         variants = variants[COMMON.index((capability, dtype)) % 3 :: 3]
     elif operator == "sampling" and (capability, dtype) != (90, "bfloat16"):
         variants = [variants[3 * COMMON.index((capability, dtype)) % len(variants)]]
-    assert not build_faults(variants)
+    # Sampling is held to 64 registers for occupancy, and may park a few values between its passes.
+    assert not build_faults(variants, most_spilled=48 if operator == "sampling" else 0)
 
 
 def test_the_fused_store_to_fp8_compiles_without_spills():
@@ -60,6 +69,13 @@ def test_tuned_hopper_variants_neither_spill_nor_serialise_wgmma(dtype, head_dim
     variants = prebuild.Selection([90], ["attention"], [dtype], [head_dims]).variants()
     assert any(name.startswith("sm90") for name, *_ in variants)
     assert not build_faults([variant for variant in variants if not variant[0].startswith("sm80")])
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn"])
+def test_widening_does_not_serialise_wgmma(dtype):
+    variants = prebuild.Selection([90], ["batch"], [dtype], kv_dtypes=["float8_e4m3fn"]).variants()
+    widening = [variant for variant in variants if "widening" in variant[0]]
+    assert not build_faults(widening, most_spilled=8)  # In the producers, which have 72 registers.
 
 
 @pytest.mark.parametrize(

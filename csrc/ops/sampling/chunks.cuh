@@ -33,7 +33,8 @@ FIL_DEVICE void for_every_chunk(const Source& source, ChunkRange range, Visit vi
 template <class Source, class Visit>
 FIL_DEVICE void for_chunks_reaching(const Source& source, ChunkRange range, const float* maxima,
                                     float floor, Visit visit) {
-  constexpr int kBatch = Source::kChunksInFlight;
+  // These passes mostly hit a cache, and the row's state takes more of the registers.
+  constexpr int kBatch = 2;
   FIL_ROLLED
   for (int first = range.begin + Team::warp(); first < range.end; first += kSamplingThreads) {
     // A bit for each of the warp's next 32 chunks, the first of them highest.
