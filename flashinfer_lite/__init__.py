@@ -38,6 +38,7 @@ from .prefill import (
     single_prefill_with_kv_cache,
     single_prefill_with_kv_cache_return_lse,
 )
+from .projection import linear
 from .quantization import packbits, segment_packbits
 from .rope import (
     apply_llama31_rope,
@@ -98,6 +99,7 @@ __all__ = [
     "get_seq_lens",
     "layernorm",
     "layernorm_quant",
+    "linear",
     "merge_state",
     "merge_state_in_place",
     "merge_states",

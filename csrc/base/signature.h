@@ -33,7 +33,7 @@ using Input = KindOf<Kind::kInput, TensorView>;    // An activation, which may n
 using Weight = KindOf<Kind::kWeight, TensorView>;  // Any other tensor that is only read.
 using Output = KindOf<Kind::kOutput, TensorView>;  // Written. It may overlap no other argument.
 using InOut = KindOf<Kind::kInOut, TensorView>;    // An Output that is read first.
-// An Output that may also be the very same view as the first argument.
+// An Output that may also be the very same view as the last Input that is declared.
 using InPlaceOutput = KindOf<Kind::kInPlaceOutput, TensorView>;
 using Scale = KindOf<Kind::kScale, ScaleArgument>;  // A float, or a tensor that the kernel reads.
 using IntOrTensor = KindOf<Kind::kIntOrTensor, IntOrTensorArgument>;

@@ -104,7 +104,7 @@ void check_same_device(Tensors tensors) {
   }
 }
 
-void check_output(const TensorView& output, Tensors tensors) {
+void check_output(const TensorView& output, Tensors tensors, const TensorView* in_place) {
   if (output.elements() == 0) return;
   if (may_overlap_itself(output)) {
     fail(output.name, " is written, but with shape ", output.sizes, " and strides ", output.strides,
@@ -112,6 +112,7 @@ void check_output(const TensorView& output, Tensors tensors) {
   }
   const int64_t span = byte_span(output);
   for (const TensorView* other : tensors) {
+    if (other == in_place && is_same_view(output, *other)) continue;
     if (other != &output && may_overlap(output, span, *other)) {
       fail(output.name, " is written, but overlaps ", other->name, "; expected separate memory");
     }
@@ -186,6 +187,14 @@ void check_quant_scale(const ScaleArgument& scale, int kv_heads) {
   } else if (scale && check_finite(scale.name, scale.value) == 0) {
     fail(scale.name, " is ", scale.value, "; expected a float that is not 0");
   }
+}
+
+Activation check_activation(std::string_view name) {
+  const auto found = std::ranges::find(kActivationNames, name);
+  if (found == std::end(kActivationNames)) {
+    fail("activation is '", name, "'; expected 'silu', 'gelu' or 'gelu_tanh'");
+  }
+  return Activation(found - kActivationNames);
 }
 
 float check_eps(double eps) {

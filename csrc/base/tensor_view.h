@@ -8,6 +8,7 @@
 #include <span>
 #include <string_view>
 
+#include "base/activation.h"
 #include "base/errors.h"
 #include "base/indptr.h"
 #include "base/scales.h"
@@ -45,6 +46,24 @@ struct TensorView {
     for (int axis = 0; axis + 1 < rank(); ++axis) offsets |= stride(axis) * bytes_of(dtype);
     return (offsets & (bytes - 1)) == 0 && (sizes.back() == 1 || strides.back() == 1);
   }
+};
+
+// A tensor's shape with another last axis.
+class RowShape {
+ public:
+  RowShape(const TensorView& tensor, int64_t width) : rank_(tensor.rank()) {
+    if (rank_ > kMostRank)
+      fail(tensor.name, " has ", rank_, " axes; expected ", kMostRank, " at most");
+    std::ranges::copy(tensor.sizes, sizes_);
+    sizes_[rank_ - 1] = width;
+  }
+
+  operator Shape() const { return Shape(sizes_, rank_); }
+
+ private:
+  static constexpr int kMostRank = 16;
+  int rank_;
+  int64_t sizes_[kMostRank];
 };
 
 inline constexpr TensorView kNoTensor;
@@ -116,8 +135,9 @@ inline double check_positive(const char* name, double value) {
 
 void check_contiguous(const TensorView& tensor);
 void check_same_device(Tensors tensors);
-// No two elements of `output` share an address, and none shares one with the other `tensors`.
-void check_output(const TensorView& output, Tensors tensors);
+// No two elements of `output` share an address, and none shares one with the other `tensors`. It
+// may be the very same view as `in_place`.
+void check_output(const TensorView& output, Tensors tensors, const TensorView* in_place = nullptr);
 bool is_same_view(const TensorView& a, const TensorView& b);
 // The stride between the entries of a [heads] tensor.
 int check_per_head(const TensorView& tensor, int heads);
@@ -145,6 +165,7 @@ DeviceFactor check_device_factor(const TensorView& tensor, int query_heads, int 
 // A scale that values are divided by.
 void check_quant_scale(const ScaleArgument& scale, int kv_heads = 0);
 float check_eps(double eps);
+Activation check_activation(std::string_view name);
 
 template <int kMostFactors>
 void multiply_by(ScaleProduct<kMostFactors>& product, const ScaleArgument& scale,

@@ -146,9 +146,9 @@ class PythonCall final : public Call {
     for (ParameterSet rest = outputs; rest; rest &= rest - 1) {
       const Parameter& parameter = function_.parameters[std::countr_zero(rest)];
       const TensorView& output = value_of<TensorView>(parameter);
-      const bool in_place =
-          parameter.kind == Kind::kInPlaceOutput && is_same_view(output, *tensors_[0]);
-      check_output(output, tensors().subspan(in_place));
+      const Parameter* input = function_.last_input;
+      const bool may_be_input = parameter.kind == Kind::kInPlaceOutput;
+      check_output(output, tensors(), may_be_input ? &value_of<TensorView>(*input) : nullptr);
     }
     for (ParameterSet rest = outputs; rest; rest &= rest - 1) {
       mark_written(given_.objects[std::countr_zero(rest)]);

@@ -35,6 +35,7 @@ class Function {
       const Kind kind = parameter.kind;
       names.push_back(PyUnicode_InternFromString(parameter.name));
       if (!parameter.is_optional) required |= only(position);
+      if (kind == Kind::kInput) last_input = &parameter;
       if (kind != Kind::kOutput && kind != Kind::kInOut && kind != Kind::kInPlaceOutput) continue;
       written |= only(position);
       if (parameter.is_optional && kind != Kind::kInOut) {
@@ -88,7 +89,7 @@ class Function {
   std::vector<PyObject*> names;
   ParameterSet required = 0, written = 0;
   std::vector<ResultParameter> results;
-  const Parameter* enable_pdl;
+  const Parameter *enable_pdl, *last_input = nullptr;
 
  private:
   void add_parameters(Parameters signature, size_t offset) {

@@ -9,6 +9,7 @@ metadata are validated.
 from ._activation import activation_and_mul
 from ._attention import alibi_slopes, attention, batch_attention, mla_attention
 from ._common import Scale
+from ._linear import linear
 from ._merge import merge_states
 from ._norm import norm, saturate
 from ._packbits import packbits
@@ -25,6 +26,7 @@ __all__ = [
     "batch_indices_positions",
     "cos_sin_table",
     "filtered_probs",
+    "linear",
     "merge_states",
     "mla_attention",
     "norm",

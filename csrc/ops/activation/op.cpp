@@ -1,4 +1,3 @@
-#include <array>
 #include <climits>
 
 #include "ops/activation/params.h"
@@ -7,7 +6,7 @@
 namespace flashinfer_lite {
 namespace {
 
-constexpr int kMostRank = 16, kWidestRow = 1 << 30, kSliceVectors = 1 << 30;
+constexpr int kWidestRow = 1 << 30, kSliceVectors = 1 << 30;
 
 std::string library_name(VariantKey key) {
   const auto variant = variant_of<ActivationVariant>(key);
@@ -55,21 +54,16 @@ void launch(const ActivationArguments& in, Activation activation, GpuStream& str
 void operators::activation_and_mul(const ActivationArguments& in, Call& call) {
   const TensorView& input = in.input;
   check_dtype(input, {DType::kFloat16, DType::kBFloat16, DType::kFloat32});
-  if (input.rank() == 0 || input.rank() > kMostRank || input.sizes.back() % 2 != 0) {
+  if (input.rank() == 0 || input.sizes.back() % 2 != 0) {
     fail("input has shape ", input.sizes, "; expected [..., 2 * width]");
   }
   if (input.sizes.back() > kWidestRow || input.elements() > INT_MAX * input.sizes.back()) {
     fail("input has shape ", input.sizes, "; expected under 2^31 rows, at most 2^30 wide");
   }
-  const auto name = std::ranges::find(kActivationNames, in.activation);
-  if (name == std::end(kActivationNames)) {
-    fail("activation is '", in.activation, "'; expected 'silu', 'gelu' or 'gelu_tanh'");
-  }
-  std::array<int64_t, kMostRank> shape;
-  std::ranges::copy(input.sizes, shape.begin());
-  shape[input.rank() - 1] /= 2;
-  call.run({{in.out, Shape(shape.data(), input.rank()), input.dtype}},
-           [&](GpuStream& stream) { launch(in, Activation(name - kActivationNames), stream); });
+  const Activation activation = check_activation(in.activation);
+  const RowShape shape(input, input.sizes.back() / 2);
+  call.run({{in.out, shape, input.dtype}},
+           [&](GpuStream& stream) { launch(in, activation, stream); });
 }
 
 std::vector<Library> libraries::activation(const BuildOptions& options, const Gpu&) {

@@ -1,0 +1,34 @@
+// The arguments of a projection. The public function documents them.
+#pragma once
+
+#include "base/signature.h"
+
+namespace flashinfer_lite {
+
+// clang-format off
+
+FIL_SIGNATURE(ProjectionArguments,
+              (Input, input),
+              (Weight, weight),
+              (Weight, bias, {}),
+              (Weight, norm_weight, {}),
+              (Float, eps, 1e-6),
+              (Text, activation, {}),
+              (Input, residual, {}));
+
+// It takes few rows.
+FIL_OPERATOR(linear, LinearArguments,
+             (ProjectionArguments, projection),
+             (InPlaceOutput, out, {}),
+             (Bool, enable_pdl, true));
+
+// The same checks, for more rows, which go to torch's product.
+FIL_HOST_FUNCTION(check_linear, CheckLinearArguments,
+                  (ProjectionArguments, projection),
+                  (Input, out, {}));
+
+// clang-format on
+
+FIL_LIBRARIES(linear);
+
+}  // namespace flashinfer_lite

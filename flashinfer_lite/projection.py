@@ -1,0 +1,60 @@
+"""A projection with the norm before it and the gate or residual after it."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from . import _dispatch, _native
+
+_MOST_KERNEL_ROWS = 32
+
+
+def linear(
+    input: Tensor,
+    weight: Tensor,
+    *,
+    bias: Tensor | None = None,
+    norm_weight: Tensor | None = None,
+    eps: float = 1e-6,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+    out: Tensor | None = None,
+    enable_pdl: bool | None = None,
+) -> Tensor:
+    """Returns `gate(rmsnorm(input) @ weight.T + bias) + residual`, with the steps that are given.
+
+    Up to 32 rows take one launch, with float32 sums. More take torch's product and our other
+    kernels, each of which rounds its result.
+
+    Args:
+        input: `[..., K]`, fp16 or bf16. All other tensors have its type.
+        weight: `[N, K]`, as in `torch.nn.Linear`.
+        bias: `[N]`.
+        norm_weight: `[K]`, the weight of an RMSNorm of the input.
+        eps: Added inside the root of the norm.
+        activation: "silu", "gelu" or "gelu_tanh", gated as in `silu_and_mul`. The weight's first
+            half holds the gates, and the result is N / 2 wide.
+        residual: Added last. It has the result's shape.
+        out: Receives the result. It may be `residual`.
+        enable_pdl: False turns off programmatic dependent launch, which is on where it exists.
+    """
+    binding = _dispatch if is_dynamo_compiling() else _native
+    if not isinstance(input, Tensor) or input.shape[:-1].numel() <= _MOST_KERNEL_ROWS:
+        return binding.linear(
+            input, weight, bias, norm_weight, eps, activation, residual, out, enable_pdl
+        )
+    if not is_dynamo_compiling():
+        _native.check_linear(input, weight, bias, norm_weight, eps, activation, residual, out)
+    with torch.no_grad(), torch.autocast(input.device.type, enabled=False):
+        if norm_weight is not None:
+            input = binding.rmsnorm(input, norm_weight, eps, None, enable_pdl)
+        result = F.linear(input, weight, bias)
+        if activation is not None:
+            last_out = out if residual is None else None
+            result = binding.activation_and_mul(result, activation, last_out, enable_pdl)
+        if residual is not None and out is None:
+            return result.add_(residual)
+        if residual is not None:
+            return torch.add(result, residual, out=out)
+        return result if out is None or out is result else out.copy_(result)
