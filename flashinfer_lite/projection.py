@@ -21,6 +21,7 @@ def linear(
     residual: Tensor | None = None,
     out: Tensor | None = None,
     enable_pdl: bool | None = None,
+    constant_weight: bool = False,
 ) -> Tensor:
     """Returns `gate(rmsnorm(input) @ weight.T + bias) + residual`, with the steps that are given.
 
@@ -38,11 +39,22 @@ def linear(
         residual: Added last. It has the result's shape.
         out: Receives the result. It may be `residual`.
         enable_pdl: False turns off programmatic dependent launch, which is on where it exists.
+        constant_weight: Promises that no kernel which may still be running writes `weight`, as
+            holds for a loaded model. The kernel then reads it while the previous one still runs.
     """
     binding = _dispatch if is_dynamo_compiling() else _native
     if not isinstance(input, Tensor) or input.shape[:-1].numel() <= _MOST_KERNEL_ROWS:
         return binding.linear(
-            input, weight, bias, norm_weight, eps, activation, residual, out, enable_pdl
+            input,
+            weight,
+            bias,
+            norm_weight,
+            eps,
+            activation,
+            residual,
+            out,
+            enable_pdl,
+            constant_weight,
         )
     if not is_dynamo_compiling():
         _native.check_linear(input, weight, bias, norm_weight, eps, activation, residual, out)

@@ -40,6 +40,12 @@ FIL_DEVICE void prefetch_entry(const Indices& indices, uint32_t entry) {
   if (indices) prefetch_l2(indices.data + uint64_t{entry} * uint32_t(indices.stride));
 }
 
+// As many of the first `count` entries as the grid's threads reach with a cache line each.
+FIL_DEVICE void prefetch_entries(const Indices& indices, uint32_t count) {
+  const uint32_t entry = (blockIdx.x * blockDim.x + threadIdx.x) * (kCacheLine / sizeof(int64_t));
+  if (entry < count) prefetch_entry(indices, entry);
+}
+
 // Only after the PDL wait: L1 would keep what it read before.
 FIL_DEVICE void prefetch_l1(const void* global) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(global));

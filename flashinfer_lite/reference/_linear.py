@@ -36,5 +36,5 @@ def _projected(input: Tensor, weight: Tensor, activation: str | None, **_: Any) 
 
 
 @cpu_path("linear", results=_projected)
-def _linear_on_cpu(out: Tensor, **arguments: Any) -> None:
+def _linear_on_cpu(out: Tensor, constant_weight: bool = False, **arguments: Any) -> None:
     out.copy_(linear(**arguments))

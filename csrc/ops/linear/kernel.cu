@@ -1,15 +1,12 @@
 // A projection of few rows, with the RMSNorm before it and the gate or residual after it. Its time
-// is that of reading the weight, which goes straight from memory into the MMAs' registers.
+// is that of reading the weight. Each SM has one block, whose warps divide the depth and stream
+// their columns through pipelines of their own. At the end of a tile they add up their sums.
 //
-// A sum over the depth does not depend on the order of its terms. So a lane loads 8 adjacent
-// columns of one row of each operand, and lets them stand for the columns that two MMAs expect of
-// it.
+// A block leaves half of its SM to the next kernel, which starts once this one has asked for all of
+// its weight. So memory stays busy from one projection to the next.
 #include "base/export.cuh"
-#include "ops/linear/params.h"
-#include "ptx/compiler_hints.cuh"
-#include "ptx/global_memory.cuh"
+#include "ops/linear/loader.cuh"
 #include "ptx/mma.cuh"
-#include "ptx/pdl.cuh"
 #include "ptx/reduce.cuh"
 
 namespace flashinfer_lite {
@@ -25,27 +22,13 @@ constexpr bool kScalesInput = kVariant.normalises && !kScalesSums;
 using Scalar = Element<kType>;
 using Octet = Packed<kType, 8>;
 
-// Eight columns of a row, with zeros past its end. Weights are read once, and so kStream past L1
-// and are the first to leave L2, which keeps what the next kernel has prefetched.
-template <bool kAligned, bool kStream = false>
-FIL_DEVICE Octet load_octet(const Scalar* row, int64_t stride, int column, int depth) {
-  if constexpr (kAligned) {
-    const auto* address = reinterpret_cast<const uint4*>(row + column);
-    uint4 loaded{};
-    if (column < depth) loaded = kStream ? load_streaming(address) : *address;
-    return bits_as<Octet>(loaded);
-  } else {
-    Vector<Scalar, 8> loaded;
-    FIL_UNROLL
-    for (int i = 0; i < 8; ++i)
-      loaded[i] = column + i < depth ? row[(column + i) * stride] : Scalar(0.f);
-    return bits_as<Octet>(loaded);
-  }
-}
-
 FIL_DEVICE float add_squares(float sum, const Octet& octet) {
   for (float value : unpack_floats<kType, 8>(octet).items) sum = fmaf(value, value, sum);
   return sum;
+}
+
+FIL_DEVICE float norm_factor(const LinearParams& params, float squares) {
+  return rsqrtf(__fdividef(squares, params.depth) + params.eps);
 }
 
 FIL_DEVICE Octet normalised(const Octet& input, const Octet& gains, float factor) {
@@ -60,276 +43,259 @@ FIL_DEVICE Octet normalised(const Octet& input, const Octet& gains, float factor
   return result;
 }
 
-FIL_DEVICE float activate(Activation activation, float x) {
+FIL_DEVICE float activated(Activation activation, float x) {
   using enum Activation;
-  return activation == kSilu   ? flashinfer_lite::activate<kSilu>(x)
-         : activation == kGelu ? flashinfer_lite::activate<kGelu>(x)
-                               : flashinfer_lite::activate<kGeluTanh>(x);
+  return activation == kSilu   ? activate<kSilu>(x)
+         : activation == kGelu ? activate<kGelu>(x)
+                               : activate<kGeluTanh>(x);
 }
 
-template <int kIndex>
-class Projection {
-  static constexpr LinearShape kShape = kLinearShapes[kIndex];
-  static constexpr int kRowGroups = kShape.row_groups, kWeightGroups = kShape.weight_groups;
-  static constexpr int kSteps = kShape.steps, kWarps = kShape.warps, kThreads = kShape.threads();
-  static constexpr int kRows = 8 * kRowGroups, kColumns = 8 * kWeightGroups;
-  static constexpr int kRoundDepth = kShape.round_depth();
-  static constexpr bool kAligned = kShape.is_aligned;
-  using Sums = Fragment<round_up(kRowGroups, 2), kWeightGroups>;
-
+// One element of the result. A thread finds its first of a tile, and loads what is added to it,
+// before the tile's products.
+class Output {
  public:
-  FIL_DEVICE explicit Projection(const LinearParams& params) : params_(params) {}
+  FIL_DEVICE Output(const LinearParams& params, const StageCursor& tile, int index) {
+    const auto [row, column] = params.tile_outputs.divide(index);
+    if (row >= params.rows || column >= tile.outputs(params)) return;
+    const int output = tile.first_output + column;
+    const auto element = [&](const StridedRows& tensor) {
+      return static_cast<Scalar*>(tensor.data) + params.axes.offset(tensor, row) +
+             output * tensor.column_stride;
+    };
+    is_second_ = (column << params.is_gated) % 2;
+    pair_offset_ = no_hoist(row * sums_pitch(params) + (column << params.is_gated) / 2 * 8);
+    squares_offset_ = no_hoist(row * sums_pitch(params) + 4 * params.tile_rows);
+    out_ = pinned(element(params.out));
+    if (params.residual.data) sources_[kResidual] = element(params.residual);
+    if (const auto* bias = static_cast<const Scalar*>(params.bias.data)) {
+      sources_[0] = bias + output * params.bias.stride;
+      if (params.is_gated) sources_[1] = sources_[0] + params.width * params.bias.stride;
+    }
+  }
 
-  FIL_DEVICE void run() const {
-    const Scalar *weights[kWeightGroups], *inputs[kRowGroups];
-    FIL_UNROLL
-    for (int group = 0; group < kWeightGroups; ++group) {
-      weights[group] = pinned(weight_row(8 * group + fragment_row()));
-    }
-    FIL_UNROLL
-    for (int group = 0; group < kRowGroups; ++group) {
-      inputs[group] = pinned(row_of(params_.input, 8 * group + fragment_row()));
-    }
-    Output first_output = output_at(threadIdx.x);
-    prefetch();
-    if (params_.release_depth == 0) pdl_launch_dependents();
-    pdl_wait();
-    first_output.load_addends();
+  // A warp leaves its sums in a stage, as a row of floats for each row of the input. After those
+  // comes the sum of that row's squares, in padding that also avoids bank conflicts.
+  static FIL_DEVICE int sums_pitch(const LinearParams& params) {
+    return 4 * (params.tile_rows + 8);
+  }
 
-    float factors[kRowGroups];
-    if constexpr (kScalesInput) find_factors(factors);
-    Sums sums = {};
-    float squares[kRowGroups] = {};
-    FIL_ROLLED
-    for (int first = 0; first < params_.depth; first += kRoundDepth) {
-      // A warp reads whole cache lines, and the block a contiguous run of each row.
-      const auto column = [&](int step) {
-        return first + (step / 2 * kWarps + warp()) * 64 + step % 2 * 32 + 4 * fragment_column();
-      };
-      Octet w[kSteps][kWeightGroups], x[kSteps][kRowGroups], gains[kSteps];
-      FIL_UNROLL
-      for (int step = 0; step < kSteps; ++step) {
-        FIL_UNROLL
-        for (int group = 0; group < kWeightGroups; ++group) {
-          w[step][group] = load_octet<kAligned, true>(weights[group], params_.weight_column_stride,
-                                                      column(step), params_.depth);
-        }
-      }
-      FIL_UNROLL
-      for (int step = 0; step < kSteps; ++step) {
-        FIL_UNROLL
-        for (int group = 0; group < kRowGroups; ++group) {
-          x[step][group] = load_octet<kAligned>(inputs[group], params_.input.column_stride,
-                                                column(step), params_.depth);
-        }
-        if (kVariant.normalises) {
-          gains[step] =
-              load_octet<kAligned>(static_cast<const Scalar*>(params_.norm_weight.data),
-                                   params_.norm_weight.stride, column(step), params_.depth);
-        }
-      }
-      if (first + kRoundDepth >= params_.release_depth) pdl_launch_dependents();
-      FIL_UNROLL
-      for (int step = 0; step < kSteps; ++step) {
-        FIL_UNROLL
-        for (int group = 0; group < kRowGroups && kVariant.normalises; ++group) {
-          if (kScalesSums) squares[group] = add_squares(squares[group], x[step][group]);
-          x[step][group] = normalised(x[step][group], gains[step], factors[group]);
-        }
-        multiply(sums, x[step], w[step]);
-      }
+  FIL_DEVICE void load_addends() {
+    FIL_UNROLL
+    for (int i = 0; i < 3; ++i) {
+      if (sources_[i]) addends_[i] = __ldca(reinterpret_cast<const uint16_t*>(sources_[i]));
     }
-    share(sums, squares);
-    write(first_output);
-    FIL_ROLLED
-    for (int index = threadIdx.x + kThreads; index < params_.rows * outputs(); index += kThreads) {
-      Output output = output_at(index);
-      output.load_addends();
-      write(output);
+  }
+
+  // `stage` is the first warp's. The warps' sums are always added in the same order.
+  FIL_DEVICE void write(const LinearParams& params, uint32_t stage) const {
+    if (!out_) return;
+    float sums[2] = {}, squares = 0;
+    FIL_UNROLL
+    for (int warp = 0; warp < kLinearWarps; ++warp, stage += params.stage_bytes) {
+      const float2 pair = shared_at<float2>(stage + pair_offset_);
+      sums[0] += pair.x, sums[1] += pair.y;
+      if (kScalesSums) squares += shared_at<float>(stage + squares_offset_);
     }
+    const auto addend = [&](int i) { return float(bits_as<Scalar>(addends_[i])); };
+    const float factor = kScalesSums ? norm_factor(params, squares) : 1;
+    float value = fmaf(is_second_ ? sums[1] : sums[0], factor, addend(0));
+    if (params.is_gated)
+      value = activated(params.activation, value) * fmaf(sums[1], factor, addend(1));
+    *out_ = Scalar(value + addend(kResidual));
   }
 
  private:
-  struct Shared {
-    float sums[kWarps][kRows][kColumns + 8];  // The padding avoids bank conflicts.
-    float squares[kWarps][kRows];
-  };
-  static FIL_DEVICE Shared& shared() {
-    extern __shared__ float4 shared_memory[];
-    return *reinterpret_cast<Shared*>(shared_memory);
-  }
+  static constexpr int kResidual = 2;      // After the two biases.
+  uint32_t pair_offset_, squares_offset_;  // A pair of sums is a gate and what it multiplies.
+  bool is_second_;                         // Of the pair, if there is no gate.
+  Scalar* out_ = nullptr;                  // Null if there is no such element.
+  const Scalar* sources_[3] = {};
+  uint16_t addends_[3] = {};
+};
 
-  static FIL_DEVICE int warp() { return threadIdx.x / kWarpSize; }
+// One warp's products for a tile. A sum over the depth does not depend on the order of its terms,
+// so a lane reads 8 adjacent columns of each operand, and lets them stand for those of two MMAs.
+template <int kRowGroups>
+class TileSums {
+ public:
+  FIL_DEVICE explicit TileSums(const LinearParams& params) : params_(params) {}
 
-  // With a gate, the block's first weight rows are gates and the others what they multiply.
-  FIL_DEVICE int outputs() const { return kColumns >> params_.is_gated; }
-  FIL_DEVICE int block_output() const { return blockIdx.x * outputs(); }
-  FIL_DEVICE int weight_index(int column) const {
-    const int output = min_of(block_output() + (column & (outputs() - 1)), params_.width - 1);
-    return output + (column >= outputs() ? params_.width : 0);
-  }
-  FIL_DEVICE const Scalar* weight_row(int column) const {
-    return static_cast<const Scalar*>(params_.weight) +
-           weight_index(column) * params_.weight_row_stride;
-  }
-
-  // Rows past the last repeat it.
-  FIL_DEVICE Scalar* row_of(const StridedRows& tensor, int row) const {
-    return static_cast<Scalar*>(tensor.data) +
-           params_.axes.offset(tensor, min_of(row, params_.rows - 1));
-  }
-
-  // The weight does not depend on the previous kernel, so memory can stay busy while that ends.
-  FIL_DEVICE void prefetch() const {
-    constexpr int kLine = kCacheLine / sizeof(Scalar), kRowThreads = kThreads / kColumns;
-    if (!kAligned || !kHopperOrLater || blockIdx.x >= params_.prefetch_blocks) return;
-    const Scalar* row = weight_row(threadIdx.x / kRowThreads);
-    if (params_.hold) {
-      if (threadIdx.x % kRowThreads == 0)
-        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(row),
-                     "r"(2 * params_.prefetch_depth));
-    } else
-      FIL_ROLLED
-    for (int column = threadIdx.x % kRowThreads * kLine; column < params_.prefetch_depth;
-         column += kRowThreads * kLine) {
-      prefetch_l2(row + column);
-    }
-    if (kVariant.normalises && blockIdx.x == 0 && threadIdx.x * kLine < params_.depth) {
-      prefetch_l2(static_cast<const Scalar*>(params_.norm_weight.data) + threadIdx.x * kLine);
-    }
-  }
-
-  // One element of the result. A thread finds its first before the PDL wait.
-  struct Output {
-    int row, column;
-    Scalar* out;  // Null if there is no such element.
-    const Scalar *residual, *biases[2];
-    uint16_t addends[3] = {};
-
-    FIL_DEVICE void load_addends() {
-      const Scalar* sources[] = {biases[0], biases[1], residual};
-      FIL_UNROLL
-      for (int i = 0; i < 3; ++i) {
-        if (sources[i]) addends[i] = *reinterpret_cast<const uint16_t*>(sources[i]);
+  // By a pass over the input, in which each warp takes whole rows.
+  template <bool kAligned>
+  FIL_DEVICE void find_norm_factors() {
+    __shared__ float factors[kMostLinearRows];
+    for (int row = linear_warp(); row < params_.rows; row += kLinearWarps) {
+      const Scalar* x =
+          static_cast<Scalar*>(params_.input.data) + params_.axes.offset(params_.input, row);
+      constexpr int kWidth = kAligned ? 8 : 1;
+      float squares = 0;
+#pragma unroll 8
+      for (int column = lane_id() * kWidth; column < params_.depth; column += kWarpSize * kWidth) {
+        const float value = kAligned ? 0 : float(x[column * params_.input.column_stride]);
+        squares = kAligned ? add_squares(squares, *reinterpret_cast<const Octet*>(x + column))
+                           : fmaf(value, value, squares);
       }
+      factors[row] = norm_factor(params_, sum_over_lanes(squares, kWarpSize));
     }
-
-    FIL_DEVICE float addend(int i) const { return float(bits_as<Scalar>(addends[i])); }
-  };
-
-  FIL_DEVICE Output output_at(unsigned index) const {
-    Output output{int((index << params_.is_gated) / kColumns), int(index & (outputs() - 1))};
-    const int column = block_output() + output.column;
-    if (output.row >= params_.rows || column >= params_.width) return output;
-    const auto element = [&](const StridedRows& tensor) {
-      return pinned(row_of(tensor, output.row) + column * tensor.column_stride);
-    };
-    output.out = element(params_.out);
-    if (params_.residual.data) output.residual = element(params_.residual);
-    if (const auto* bias = static_cast<const Scalar*>(params_.bias.data)) {
-      output.biases[0] = bias + column * params_.bias.stride;
-      if (params_.is_gated)
-        output.biases[1] = bias + (column + params_.width) * params_.bias.stride;
-    }
-    return output;
-  }
-
-  FIL_DEVICE float norm_factor(int row) const {
-    float squares = 0;
-    FIL_UNROLL
-    for (int warp = 0; warp < kWarps; ++warp) squares += shared().squares[warp][row];
-    return rsqrtf(__fdividef(squares, params_.depth) + params_.eps);
-  }
-
-  FIL_DEVICE void share_squares(const float (&squares)[kRowGroups]) const {
-    FIL_UNROLL
-    for (int group = 0; group < kRowGroups; ++group) {
-      const float sum = sum_over_lanes(squares[group], 4);
-      if (fragment_column() == 0) shared().squares[warp()][8 * group + fragment_row()] = sum;
-    }
-  }
-
-  // Those of this lane's rows, by a pass over the input.
-  FIL_DEVICE void find_factors(float (&factors)[kRowGroups]) const {
-    float squares[kRowGroups] = {};
-    FIL_UNROLL
-    for (int group = 0; group < kRowGroups; ++group) {
-      const Scalar* row = row_of(params_.input, 8 * group + fragment_row());
-#pragma unroll 4
-      for (int first = 0; first < params_.depth; first += 32 * kWarps) {
-        const int column = first + 32 * warp() + 4 * fragment_column();
-        squares[group] = add_squares(
-            squares[group],
-            load_octet<kAligned>(row, params_.input.column_stride, column, params_.depth));
-      }
-    }
-    share_squares(squares);
     __syncthreads();
     FIL_UNROLL
-    for (int group = 0; group < kRowGroups; ++group)
-      factors[group] = norm_factor(8 * group + fragment_row());
+    for (int group = 0; group < kRowGroups; ++group) factors_[group] = factors[row_of(group)];
   }
 
-  static FIL_DEVICE void multiply(Sums& sums, const Octet (&x)[kRowGroups],
-                                  const Octet (&w)[kWeightGroups]) {
+  FIL_DEVICE void add(uint32_t stage) {
+    Octet x[2][round_up(kRowGroups, 2)] = {};
+    const uint32_t input = stage + params_.tile_rows * kStageRowBytes;
     FIL_UNROLL
-    for (int top = 0; top < kRowGroups; top += 2) {
-      const Octet bottom = kRowGroups > 1 ? x[(top + 1) % kRowGroups] : Octet{};
+    for (int half = 0; half < 2; ++half) {
+      const auto read = [&](int row) {
+        return shared_at<Octet>(input + stage_offset(row, 4 * half + lane_id() % 4));
+      };
       FIL_UNROLL
-      for (int i = 0; i < 4; i += 2) {
+      for (int group = 0; group < kRowGroups; ++group) {
+        Octet& own = x[half][group] = read(row_of(group));
+        if (kScalesSums) squares_[group] = add_squares(squares_[group], own);
+        if (kVariant.normalises) own = normalised(own, read(params_.rows), factors_[group]);
+      }
+    }
+    for_weight_groups([&](int group) {
+      FIL_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const auto w =
+            shared_at<Octet>(stage + stage_offset(fragment_row(), 4 * half + lane_id() % 4) +
+                             group * 8 * kStageRowBytes);
         FIL_UNROLL
-        for (int group = 0; group < kWeightGroups; ++group) {
-          mma<kType>(sums.at[top][group], sums.at[top + 1][group],
-                     {x[top][i], bottom[i], x[top][i + 1], bottom[i + 1]},
-                     {w[group][i], w[group][i + 1]});
+        for (int top = 0; top < kRowGroups; top += 2) {
+          const Octet &upper = x[half][top], &lower = x[half][top + 1];
+          FIL_UNROLL
+          for (int i = 0; i < 4; i += 2) {
+            mma<kType>(sums_.at[top][group], sums_.at[top + 1][group],
+                       {upper[i], lower[i], upper[i + 1], lower[i + 1]}, {w[i], w[i + 1]});
+          }
         }
       }
-    }
+    });
   }
 
-  FIL_DEVICE void share(const Sums& sums, const float (&squares)[kRowGroups]) const {
+  // Leaves the sums where Output expects them, and starts again.
+  FIL_DEVICE void hand_over(uint32_t stage) {
     FIL_UNROLL
     for (int r = 0; r < kRowGroups; ++r) {
-      FIL_UNROLL
-      for (int c = 0; c < kWeightGroups; ++c) {
-        float& first = shared().sums[warp()][8 * r + fragment_row()][8 * c + fragment_column()];
-        reinterpret_cast<float2&>(first) = {sums.at[r][c][0], sums.at[r][c][1]};
-      }
+      const float squares = kScalesSums ? sum_over_lanes(squares_[r], 4) : 0;
+      squares_[r] = 0;
+      if (8 * r + fragment_row() >= params_.rows) continue;
+      const uint32_t row = stage + (8 * r + fragment_row()) * Output::sums_pitch(params_);
+      for_weight_groups([&](int group) {
+        shared_at<float2>(row + 4 * (8 * group + fragment_column())) = {sums_.at[r][group][0],
+                                                                        sums_.at[r][group][1]};
+      });
+      if (kScalesSums && fragment_column() == 0)
+        shared_at<float>(row + 4 * params_.tile_rows) = squares;
     }
-    if (kScalesSums) share_squares(squares);
-    __syncthreads();
+    sums_ = {};
   }
 
-  // The warps' sums are always added in the same order.
-  FIL_DEVICE void write(const Output& output) const {
-    if (!output.out) return;
-    const float factor = kScalesSums ? norm_factor(output.row) : 1;
-    const auto projected = [&](int half) {
-      float sum = 0;
-      FIL_UNROLL
-      for (int warp = 0; warp < kWarps; ++warp) {
-        sum += shared().sums[warp][output.row][output.column + half * kColumns / 2];
-      }
-      return fmaf(sum, factor, output.addend(half));
-    };
-    float value = projected(0);
-    if (params_.is_gated) value = activate(params_.activation, value) * projected(1);
-    *output.out = Scalar(value + output.addend(2));
+ private:
+  // Rows past the last repeat it. Their sums are never used, nor are those of a tile's spare rows.
+  FIL_DEVICE int row_of(int group) const {
+    return min_of(8 * group + fragment_row(), params_.rows - 1);
+  }
+
+  template <class Visit>
+  FIL_DEVICE void for_weight_groups(Visit visit) const {
+    FIL_UNROLL
+    for (int group = 0; group < kMostTileRows / 8; ++group) {
+      if (group > 0 && 8 * group >= params_.tile_rows) break;
+      visit(group);
+    }
   }
 
   const LinearParams& params_;
+  Fragment<round_up(kRowGroups, 2), kMostTileRows / 8> sums_ = {};
+  float squares_[kRowGroups] = {}, factors_[kRowGroups];
 };
 
 }  // namespace
 
-template <int kIndex>
-static __global__ void __launch_bounds__(kLinearShapes[kIndex].threads(), 1)
+template <int kMostRows, bool kAligned>
+static __global__ void __launch_bounds__(kLinearThreads, kMostRows <= 16 ? 2 : 1)
     linear(const __grid_constant__ LinearParams params) {
-  Projection<kIndex>(params).run();
+  // Shared memory is [stage][warp][row][column].
+  extern __shared__ __align__(128) char shared_memory[];
+  const uint32_t shared = no_hoist(shared_address(shared_memory));
+  const uint32_t own_offset = no_hoist(linear_warp() * params.stage_bytes);
+  const auto stage_at = [&](int stage) {
+    return shared + stage * kLinearWarps * params.stage_bytes;
+  };
+  const StageLoader<kMostRows, kAligned> loader(params);
+  StageCursor computing(params), loading = computing;
+  const auto for_first_stages = [&](auto visit) {
+    loading = computing;
+    FIL_ROLLED
+    for (int stage = 0; stage < params.stages; ++stage, loading.advance(params)) {
+      visit(stage_at(stage) + own_offset);
+    }
+  };
+
+  if (params.has_constant_weight) {
+    for_first_stages([&](uint32_t stage) { loader.load_weight(stage, loading); });
+  } else if (kHopperOrLater) {
+    for_first_stages([&](uint32_t stage) { loader.template load_weight<true>(stage, loading); });
+  }
+  if (const int column = threadIdx.x * kStageDepth;
+      kVariant.normalises && kAligned && blockIdx.x == 0 && column < params.depth) {
+    prefetch_l2(static_cast<const Scalar*>(params.norm_weight.data) + column);
+  }
+  Output output(params, computing, threadIdx.x);
+  if (params.early == 1 && loading.is_at_end()) pdl_launch_dependents();
+  pdl_wait();
+  if (params.early == 2) pdl_launch_dependents();
+  const auto load = [&](uint32_t stage, bool with_weight) {
+    loader.template load_input<kVariant.normalises>(stage, loading);
+    if (with_weight) loader.load_weight(stage, loading);
+    cp_async_commit();
+  };
+  for_first_stages([&](uint32_t stage) { load(stage, !params.has_constant_weight); });
+  output.load_addends();
+  TileSums<kMostRows / 8> sums(params);
+  if constexpr (kScalesInput) sums.template find_norm_factors<kAligned>();
+
+  FIL_ROLLED
+  for (int stage = 0;; stage = stage + 1 < params.stages ? stage + 1 : 0) {
+    const bool has_more_to_load = !loading.is_at_end();
+    if (!has_more_to_load) pdl_launch_dependents();
+    const uint32_t own_stage = stage_at(stage) + own_offset;
+    wait_for_stage(params.stages);
+    sums.add(own_stage);
+    __syncwarp();
+    const StageCursor tile = computing;
+    const bool ends_tile = computing.advance(params);
+    if (ends_tile) {
+      sums.hand_over(own_stage);
+      __syncthreads();
+      output.write(params, stage_at(stage));
+      FIL_ROLLED
+      for (int index = threadIdx.x + kLinearThreads;
+           index < params.rows * params.tile_outputs.value(); index += kLinearThreads) {
+        Output further(params, tile, index);
+        further.load_addends();
+        further.write(params, stage_at(stage));
+      }
+      if (computing.is_at_end()) return;
+      __syncthreads();
+    }
+    if (has_more_to_load) {
+      load(own_stage, true);
+      loading.advance(params);
+    } else {
+      cp_async_commit();
+    }
+    if (ends_tile) {
+      output = Output(params, computing, threadIdx.x);
+      output.load_addends();
+    }
+  }
 }
 
-FIL_EXPORT_KERNELS(linear<0>, linear<1>, linear<2>, linear<3>, linear<4>, linear<5>, linear<6>,
-                   linear<7>, linear<8>, linear<9>, linear<10>, linear<11>, linear<12>, linear<13>,
-                   linear<14>, linear<15>, linear<16>, linear<17>, linear<18>)
+FIL_EXPORT_KERNELS(linear<8, true>, linear<16, true>, linear<32, true>, linear<32, false>)
 
 }  // namespace flashinfer_lite

@@ -11,7 +11,7 @@ std::string library_name(VariantKey key) {
   return (variant.normalises ? "norm_linear" : "linear") + name_suffix(variant.type);
 }
 
-const KernelSource kSource{"ops/linear/kernel.cu", library_name};
+const KernelSource kSource{"ops/linear/kernel.cu", library_name, true};
 
 // Returns the shape of the result.
 RowShape check_projection(const ProjectionArguments& in) {
@@ -51,26 +51,37 @@ bool allows_vectors(const ProjectionArguments& in) {
          (!in.norm_weight || in.norm_weight.has_aligned_rows(kVectorBytes));
 }
 
-int choose_kernel(const LinearParams& params, bool is_aligned, const Gpu& gpu) {
-  if (!is_aligned) return 18;
-  const int base = params.rows <= 8 ? 0 : params.rows <= 16 ? 6 : 12;
-  const int groups = (params.width << params.is_gated) / 8 * 10 / (gpu.sm_count * 9);
-  const int own = groups >= 16 && base             ? 3
-                  : groups >= 4                    ? 2
-                  : groups >= 2 || params.is_gated ? 1
-                                                   : 0;
-  const int tuned = TUNE(params.is_gated           ? "T_GATED"
-                         : params.norm_weight.data ? "T_NORMED"
-                                                   : "T_PLAIN",
-                         own);
-  return base + tuned;
+// Gives each SM a run of the outputs, and cuts that into the largest tiles that leave room for a
+// pipeline. Larger tiles read the input less often.
+void divide_work(LinearParams& params, const Gpu& gpu) {
+  const int gated = params.is_gated, granule = 8 >> gated;
+  params.block_outputs = max_of(ceil_div(params.width, gpu.sm_count), granule);
+  // Up to 16 rows, a block leaves room for one of the next kernel, where an SM is large enough.
+  const bool shares_sm = gpu.has_pdl() && gpu.shared_memory > kSmallestSharedMemory &&
+                         params.rows <= TUNE("T_SHARE", 16);
+  const int bytes = (shares_sm ? gpu.shared_memory / 2 - 1024 : gpu.shared_memory) - 1024;
+  const int stage_rows = bytes / (kLinearWarps * kStageRowBytes);
+  const int fewest_stages = TUNE("T_STAGES", 2);
+  const int most_tile_rows =
+      clamp_to((stage_rows / fewest_stages - params.rows - 1) / 8 * 8, 8, kMostTileRows);
+  const int tiles = ceil_div(params.block_outputs, most_tile_rows >> gated);
+  params.tile_outputs = FastDivisor(ceil_div(params.block_outputs, tiles));
+  params.tile_rows = round_up(params.tile_outputs.value() << gated, 8);
+  params.stage_bytes = (params.tile_rows + params.rows + 1) * kStageRowBytes;
+  const int64_t steps = int64_t{tiles} * ceil_div(params.depth, kLinearWarps * kStageDepth);
+  params.stages = int(std::min<int64_t>(
+      {stage_rows / (params.tile_rows + params.rows + 1), kMostLinearStages, steps}));
 }
 
-void launch(const ProjectionArguments& in, const TensorView& out, GpuStream& stream) {
+void launch(const LinearArguments& arguments, GpuStream& stream) {
+  const ProjectionArguments& in = arguments.projection;
+  const TensorView& out = arguments.out;
   if (out.elements() == 0) return;
   LinearParams params{.depth = int(in.input.sizes.back()),
                       .width = int(out.sizes.back()),
                       .is_gated = in.activation.data() != nullptr,
+                      .has_constant_weight = bool(TUNE("T_CONST", arguments.constant_weight)),
+                      .early = TUNE("T_EARLY", 0),
                       .eps = float(in.eps),
                       .weight = in.weight.data,
                       .weight_row_stride = in.weight.stride(0),
@@ -84,29 +95,17 @@ void launch(const ProjectionArguments& in, const TensorView& out, GpuStream& str
                                {&out, &params.out}});
   if (!in.residual) params.residual.data = nullptr;
 
-  const Gpu& gpu = stream.gpu;
-  const int kernel = choose_kernel(params, allows_vectors(in), gpu);
-  const LinearShape shape = kLinearShapes[kernel];
-  const int columns = 8 * shape.weight_groups;
-  const int blocks = ceil_div(params.width, columns >> params.is_gated);
-  const int64_t budget = int64_t{TUNE("T_BUDGET", 13)} << 20;
-  const int64_t weight_bytes = in.weight.elements() * 2;
-  params.prefetch_blocks = weight_bytes <= budget ? blocks : min_of(blocks, 2 * gpu.sm_count);
-  const int64_t column_bytes = int64_t{2} * columns * params.prefetch_blocks;
-  params.prefetch_depth = int(min_of<int64_t>(
-      params.depth, (weight_bytes <= budget ? budget * 2 : int64_t{TUNE("T_PART", 8)} << 20) /
-                        column_bytes / 64 * 64));
-  const int64_t lead = (int64_t{TUNE("T_LEAD", 6)} << 20) / column_bytes;
-  params.release_depth = weight_bytes <= budget && TUNE("T_EARLY", 1)
-                             ? 0
-                             : int(max_of<int64_t>(params.depth - lead, 1));
-  params.hold = TUNE("T_BULK", 0);
-  const int rows = 8 * shape.row_groups;
+  divide_work(params, stream.gpu);
+  const LinearKernel kernel = !allows_vectors(in) ? kStridedOperands
+                              : params.rows <= 8  ? kUpTo8Rows
+                              : params.rows <= 16 ? kUpTo16Rows
+                                                  : kUpTo32Rows;
   stream.launch({.library = {&kSource, key_of(LinearVariant{in.input.dtype, bool(in.norm_weight)})},
                  .kernel = kernel,
-                 .grid = {blocks, 1},
-                 .block = {shape.threads(), 1},
-                 .shared_bytes = int(shape.warps * rows * (columns + 9) * sizeof(float))},
+                 .grid = {ceil_div(params.width, params.block_outputs), 1},
+                 .block = {kLinearThreads, 1},
+                 .shared_bytes = max_of(params.stages * kLinearWarps * params.stage_bytes,
+                                        TUNE("T_MIN", 0) << 10)},
                 &params);
 }
 
@@ -118,8 +117,7 @@ void operators::linear(const LinearArguments& in, Call& call) {
   if (input.elements() > kMostLinearRows * input.sizes.back()) {
     fail("input has shape ", input.sizes, "; expected at most ", kMostLinearRows, " rows");
   }
-  call.run({{in.out, shape, input.dtype}},
-           [&](GpuStream& stream) { launch(in.projection, in.out, stream); });
+  call.run({{in.out, shape, input.dtype}}, [&](GpuStream& stream) { launch(in, stream); });
 }
 
 void operators::check_linear(const CheckLinearArguments& in, Call&) {

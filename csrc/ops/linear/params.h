@@ -8,23 +8,30 @@
 namespace flashinfer_lite {
 
 inline constexpr int kMostLinearRows = 32;
+inline constexpr int kLinearWarps = 8, kLinearThreads = kLinearWarps * kWarpSize;
+// A stage of a warp's pipeline has this many columns of a tile's rows, which is a cache line of
+// each.
+inline constexpr int kStageDepth = 64, kStageRowBytes = 2 * kStageDepth;
+inline constexpr int kMostTileRows = 64, kMostLinearStages = 6;
 
 struct StridedVector {
   const void* data = nullptr;
   int64_t stride = 1;
 };
 
-// out [rows, width] = input [rows, depth] weight^T. With a gate, the weight has 2 * width rows.
+// out [rows, width] = input [rows, depth] weight^T. A block has a run of the outputs, which it
+// takes a tile at a time. With a gate, each output has two rows of the weight, `width` rows apart.
 struct LinearParams {
   int rows = 0, depth = 0, width = 0;
-  bool is_gated = false;
+  int block_outputs = 0;
+  FastDivisor tile_outputs;
+  int tile_rows = 0;  // Of the weight, as a multiple of 8.
+  int stages = 0;
+  int stage_bytes = 0;  // A warp's: the tile of the weight, the input, and the norm's weight.
+  bool is_gated = false, has_constant_weight = false;
+  int early = 0;
   Activation activation = Activation::kSilu;
   float eps = 0;
-  // So many blocks prefetch so many columns of their weights before the PDL wait.
-  int prefetch_blocks = 0, prefetch_depth = 0;
-  // The next kernel may start once every block has come to this column. 0 is before the PDL wait.
-  int release_depth = 0;
-  int hold = 0;
   const void* weight = nullptr;
   int64_t weight_row_stride = 0, weight_column_stride = 1;
   StridedVector norm_weight, bias;
@@ -38,21 +45,7 @@ struct LinearVariant {
   uint8_t unused[6] = {};
 };
 
-// A block takes 8 * weight_groups rows of the weight against 8 * row_groups rows of the input. Its
-// warps divide the depth, and each loads `steps` steps of 32 columns at a time.
-struct LinearShape {
-  int row_groups, weight_groups, steps, warps;
-  bool is_aligned = true;  // Rows are read as vectors.
-
-  FIL_HOST_DEVICE constexpr int threads() const { return warps * kWarpSize; }
-  FIL_HOST_DEVICE constexpr int round_depth() const { return 32 * steps * warps; }
-};
-
 // In the order of the library's export.
-inline constexpr LinearShape kLinearShapes[] = {
-    {1, 1, 4, 16}, {1, 2, 4, 8},  {1, 4, 2, 8},  {1, 8, 2, 8},       {1, 2, 2, 16},
-    {1, 1, 4, 8},  {2, 1, 4, 16}, {2, 2, 4, 8},  {2, 4, 2, 8},       {2, 8, 2, 8},
-    {2, 2, 2, 16}, {2, 4, 2, 16}, {4, 1, 2, 16}, {4, 2, 2, 8},       {4, 4, 2, 8},
-    {4, 8, 2, 8},  {4, 2, 2, 16}, {4, 4, 2, 16}, {4, 2, 2, 8, false}};
+enum LinearKernel { kUpTo8Rows, kUpTo16Rows, kUpTo32Rows, kStridedOperands };
 
 }  // namespace flashinfer_lite

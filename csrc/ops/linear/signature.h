@@ -20,7 +20,8 @@ FIL_SIGNATURE(ProjectionArguments,
 FIL_OPERATOR(linear, LinearArguments,
              (ProjectionArguments, projection),
              (InPlaceOutput, out, {}),
-             (Bool, enable_pdl, true));
+             (Bool, enable_pdl, true),
+             (Bool, constant_weight, false));
 
 // The same checks, for more rows, which go to torch's product.
 FIL_HOST_FUNCTION(check_linear, CheckLinearArguments,

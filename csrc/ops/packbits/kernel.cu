@@ -30,6 +30,10 @@ FIL_DEVICE uint32_t bits_of_bytes(uint64_t bytes) {
   return ((((bytes & kLow7) + kLow7 | bytes) & ~kLow7) >> 7) * kGather >> 56;
 }
 
+FIL_DEVICE uint8_t in_order(const PackbitsParams& params, uint32_t bits) {
+  return params.is_big_endian ? __brev(bits) >> 24 : bits;
+}
+
 // The elements that one output byte holds: up to 8, from `first` on.
 struct ByteSource {
   int64_t first = 0;
@@ -43,8 +47,7 @@ static __global__ void __launch_bounds__(kPackThreads, 4)
   const auto byte_at = [](int i) {
     return (int64_t{blockIdx.x} * kPackedBytesAThread + i) * kPackThreads + threadIdx.x;
   };
-  const bool is_dense =
-      params.byte_stride == 1 && !is_float(params.type) && bytes_of(params.type) == 1;
+  const bool is_dense = params.has_dense_bytes();
   if (is_dense && threadIdx.x % 16 == 0) {
     FIL_UNROLL
     for (int i = 0; i < kPackedBytesAThread; ++i) {
@@ -93,8 +96,44 @@ static __global__ void __launch_bounds__(kPackThreads, 4)
     }
     bits &= (1 << sources[i].count) - 1;
     if (byte_at(i) < params.bytes) {
-      params.y[byte_at(i)] = params.is_big_endian ? __brev(bits) >> 24 : bits;
+      params.y[byte_at(i)] = in_order(params, bits);
     }
+  }
+}
+
+// One segment of bytes that starts at a vector. A thread packs vectors of 16 into two bytes each.
+static __global__ void __launch_bounds__(kPackThreads)
+    packbits_aligned(const __grid_constant__ PackbitsParams params) {
+  constexpr int kVectors = kPackedBytesAThread / 2;
+  const auto first_at = [](int i) {
+    return ((int64_t{blockIdx.x} * kVectors + i) * kPackThreads + threadIdx.x) * kVectorBytes;
+  };
+  FIL_UNROLL
+  for (int i = 0; i < kVectors; ++i) {
+    if (threadIdx.x % 8 == 0 && first_at(i) < params.elements) prefetch_l2(params.x + first_at(i));
+  }
+  pdl_wait();
+  pdl_launch_dependents();
+  ulonglong2 words[kVectors] = {};
+  FIL_UNROLL
+  for (int i = 0; i < kVectors; ++i) {
+    const uint8_t* x = params.x + first_at(i);
+    const int64_t left = params.elements - first_at(i);
+    if (left >= kVectorBytes) {
+      words[i] = *reinterpret_cast<const ulonglong2*>(x);
+    } else if (left > 0) {
+      FIL_UNROLL
+      for (int byte = 0; byte < kVectorBytes - 1; ++byte) {
+        (byte < 8 ? words[i].x : words[i].y) |= uint64_t{byte < left ? x[byte] : uint8_t{}}
+                                                << byte % 8 * 8;
+      }
+    }
+  }
+  FIL_UNROLL
+  for (int i = 0; i < kVectors; ++i) {
+    const int64_t byte = first_at(i) / 8;
+    if (byte < params.bytes) params.y[byte] = in_order(params, bits_of_bytes(words[i].x));
+    if (byte + 1 < params.bytes) params.y[byte + 1] = in_order(params, bits_of_bytes(words[i].y));
   }
 }
 
@@ -131,6 +170,6 @@ static __global__ void __launch_bounds__(kOffsetThreads)
   }
 }
 
-FIL_EXPORT_KERNELS(packbits, packed_offsets)
+FIL_EXPORT_KERNELS(packbits, packbits_aligned, packed_offsets)
 
 }  // namespace flashinfer_lite

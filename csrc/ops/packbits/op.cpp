@@ -27,7 +27,13 @@ void pack(PackbitsParams& params, const TensorView& y, GpuStream& stream) {
   check_contiguous(y);
   params.y = static_cast<uint8_t*>(y.data);
   const int64_t blocks = ceil_div<int64_t>(params.bytes, kPackThreads * kPackedBytesAThread);
-  stream.launch({{&kSource}, kPackKernel, {int(blocks), 1}, {kPackThreads, 1}}, &params);
+  const bool is_aligned =
+      params.has_dense_bytes() && !params.indptr.offsets && uintptr_t(params.x) % kVectorBytes == 0;
+  stream.launch({{&kSource},
+                 is_aligned ? kPackAlignedKernel : kPackKernel,
+                 {int(blocks), 1},
+                 {kPackThreads, 1}},
+                &params);
 }
 
 }  // namespace

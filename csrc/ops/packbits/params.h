@@ -16,11 +16,13 @@ struct PackbitsParams {
   Indptr indptr, new_indptr;  // Only for segments.
   IndexOutput new_offsets;    // The memory of new_indptr.
   Fault* fault = nullptr;
+
+  FIL_HOST_DEVICE bool has_dense_bytes() const { return byte_stride == 1; }
 };
 
 inline constexpr int kPackThreads = 256, kPackedBytesAThread = 4, kOffsetThreads = 1024;
 
 // In the order of the library's export.
-enum PackbitsKernel { kPackKernel, kPackedOffsetsKernel };
+enum PackbitsKernel { kPackKernel, kPackAlignedKernel, kPackedOffsetsKernel };
 
 }  // namespace flashinfer_lite

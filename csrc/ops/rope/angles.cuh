@@ -34,9 +34,11 @@ class ComputedAngles {
       : params_(params), token_(token) {
     const Indptr& indptr = params.indptr;
     if (indptr.offsets) request_ = indptr.guess(token, params.tokens);
-    if (kSpeculates && lane_id() == 0) {
-      prefetch_entry(params.positions, indptr.offsets ? max_of(request_, 0) : token);
-      prefetch_entry(indptr.offsets, request_ + 1);
+    if (kSpeculates && indptr.offsets) {
+      prefetch_entries(indptr.offsets, indptr.segments + 1);
+      prefetch_entries(params.positions, indptr.segments);
+    } else if (kSpeculates && lane_id() == 0) {
+      prefetch_entry(params.positions, token);
     }
     if constexpr (kShared) {
       for (int pair = threadIdx.x; 2 * pair < params.operands[1].rotary_dim; pair += kRopeThreads) {

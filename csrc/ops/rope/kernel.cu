@@ -16,6 +16,9 @@ constexpr bool kRotates = kVariant.angles != RopeAngles::kNone;
 constexpr bool kNormalises = kWeight != DType::kOther;
 constexpr bool kOnlyStores = !kRotates && !kNormalises;
 constexpr bool kMayStore = kVariant.angles != RopeAngles::kComputed;
+// With four blocks, the norm's longer arithmetic leaves too few loads in flight. Five are a tenth
+// faster on many tokens, although a few values then spill. Other types would spill more.
+constexpr int kBlocksPerSm = kNormalises && bytes_of(kInput) == 2 && kCache == kInput ? 5 : 4;
 constexpr int kVectorWidth = rope_vector_width(kInput);
 
 // Consecutive heads of one token, from some column on.
@@ -108,10 +111,9 @@ FIL_DEVICE Vector<float, kWidth> divided(Vector<float, kWidth> x, float scale) {
 
 // A lane takes one piece of each of kHeads heads or, with kLoops, as many pieces as the width
 // needs.
-template <int kElements, int kHeadCount, bool kHasLoop, int kB = 4>
+template <int kElements, int kHeadCount, bool kHasLoop>
 struct RopePath {
   static constexpr int kWidth = kElements, kHeads = kHeadCount;
-  static constexpr int kBlocks = kB;
   static constexpr bool kLoops = kHasLoop;
   // In a large grid, most blocks start after the previous kernel has ended.
   static constexpr bool kSpeculates = kHeads == 1 && !kLoops;
@@ -122,7 +124,7 @@ struct LoopOverVectors : RopePath<kVectorWidth, 1, true> {};
 struct LoopOverElements : RopePath<1, 1, true> {};
 
 template <class Path>
-static __global__ void __launch_bounds__(kRopeThreads, Path::kBlocks)
+static __global__ void __launch_bounds__(kRopeThreads, Path::kLoops ? 4 : kBlocksPerSm)
     rope_append(const __grid_constant__ RopeParams params) {
   constexpr int kWidth = Path::kWidth, kHeads = Path::kHeads;
   using Angles = std::conditional_t<
@@ -264,8 +266,6 @@ static __global__ void __launch_bounds__(kRopeThreads, Path::kBlocks)
 }
 
 FIL_EXPORT_KERNELS(rope_append<OneHeadALane>, rope_append<ManyHeadsALane>,
-                   rope_append<LoopOverVectors>, rope_append<LoopOverElements>,
-                   rope_append<RopePath<kVectorWidth, 4, false, 5>>,
-                   rope_append<RopePath<kVectorWidth, 2, false, 6>>)
+                   rope_append<LoopOverVectors>, rope_append<LoopOverElements>)
 
 }  // namespace flashinfer_lite

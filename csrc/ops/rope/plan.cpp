@@ -5,6 +5,8 @@ namespace {
 
 // Below this, a call is bound by latency, and a lane that takes one head is done soonest.
 constexpr int kManyLanesPerSm = 256;
+// With 128 heads a token, there may be no more if all are to be numbered in 31 bits.
+constexpr int kMostRegroupedTokens = 1 << 22;
 
 std::string library_name(VariantKey key) {
   const auto variant = variant_of<RopeVariant>(key);
@@ -35,6 +37,22 @@ class Alignment {
   bool holds = true;
 };
 
+// Heads that lie side by side and are only stored can be cut anywhere. Eight lanes for each, with
+// several heads a lane, access memory best.
+void regroup_heads(RopeOperand& operand) {
+  constexpr int kWidth = 128;
+  const int64_t columns = int64_t{operand.heads} * operand.width;
+  const auto is_dense = [&](const TokenHeads& tensor) {
+    return tensor.column_stride == 1 && (operand.heads == 1 || tensor.head_stride == operand.width);
+  };
+  if (operand.device_scale.kv_head_stride || columns % kWidth != 0 || columns > kWidth * kWidth ||
+      !is_dense(operand.in) || !is_dense(operand.cache)) {
+    return;
+  }
+  operand.heads = int(columns / kWidth);
+  operand.in.head_stride = operand.cache.head_stride = operand.width = kWidth;
+}
+
 bool allows_vectors(const RopeProblem& problem, int vector) {
   const auto& [variant, params] = problem;
   Alignment alignment;
@@ -57,6 +75,8 @@ Library rope_library(RopeVariant variant) { return {&kSource, key_of(variant)}; 
 
 Launch plan_rope(RopeProblem& problem, const Gpu& gpu) {
   RopeParams& params = problem.params;
+  const bool only_stores =
+      problem.variant.angles == RopeAngles::kNone && problem.variant.weight == DType::kOther;
   int widest = 0;
   int64_t heads = 0;
   for (RopeOperand& operand : params.operands) {
@@ -64,6 +84,7 @@ Launch plan_rope(RopeProblem& problem, const Gpu& gpu) {
     if (operand.out.data == operand.in.data && !operand.weight && !operand.cache.data) {
       operand.width = operand.rotary_dim;
     }
+    if (only_stores && params.tokens <= kMostRegroupedTokens) regroup_heads(operand);
     if (operand.width == 0) operand.heads = 0;
     if (operand.heads > 0) widest = max_of(widest, operand.width);
     heads += operand.heads;
@@ -75,24 +96,21 @@ Launch plan_rope(RopeProblem& problem, const Gpu& gpu) {
   const int pieces = ceil_div(widest, has_vectors ? 2 * vector : 2);
   params.log2_lanes = bit_width(min_of(pieces, kWarpSize) - 1);
   const bool is_large = params.tokens * heads << params.log2_lanes > gpu.sm_count * kManyLanesPerSm;
-  RopeKernel kernel = !has_vectors         ? kLoopOverElements
-                      : pieces > kWarpSize ? kLoopOverVectors
-                      : is_large           ? kManyHeadsALane
-                                           : kOneHeadALane;
-  kernel = RopeKernel(TUNE("T_HEADS", kernel));
-  params.tokens_ahead = TUNE("T_AHEAD", 1 << 30);
+  const RopeKernel kernel = !has_vectors         ? kLoopOverElements
+                            : pieces > kWarpSize ? kLoopOverVectors
+                            : is_large           ? kManyHeadsALane
+                                                 : kOneHeadALane;
   int groups = 0;
   for (RopeOperand& operand : params.operands) {
     operand.first_group = groups;
-    groups += kernel == 5                 ? ceil_div(operand.heads, 2)
-              : kernel == 4               ? ceil_div(operand.heads, 4)
-              : kernel == kManyHeadsALane ? ceil_div(operand.heads, kManyHeads)
-                                          : operand.heads;
+    groups += kernel == kManyHeadsALane ? ceil_div(operand.heads, kManyHeads) : operand.heads;
   }
   params.groups_per_token = FastDivisor(groups);
+  const int block_groups = kRopeThreads >> params.log2_lanes;
+  params.tokens_ahead = ceil_div(TUNE("T_AHEAD", gpu.sm_count) * block_groups, groups);
   return {.library = rope_library(problem.variant),
           .kernel = kernel,
-          .grid = {ceil_div(params.tokens * groups, kRopeThreads >> params.log2_lanes), 1},
+          .grid = {ceil_div(params.tokens * groups, block_groups), 1},
           .block = {kRopeThreads, 1}};
 }
 

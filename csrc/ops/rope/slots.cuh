@@ -25,9 +25,8 @@ class SlotLookup {
     }
     // With the start of the table in L2, only the first link waits for DRAM.
     const AppendPages& table = params.page_table;
-    const uint32_t entry = (blockIdx.x * kRopeThreads + threadIdx.x) * (kCacheLine / sizeof(int));
-    if (entry <= table.kv_indptr.segments) prefetch_entry(table.kv_indptr.offsets, entry);
-    if (entry < table.entries) prefetch_entry(table.kv_indices, entry);
+    prefetch_entries(table.kv_indptr.offsets, table.kv_indptr.segments + 1);
+    prefetch_entries(table.kv_indices, table.entries);
     chain_.request.low = table.kv_indptr.guess(token, params.tokens);
     chain_ = follow<true>(chain_);
   }

@@ -40,8 +40,8 @@ Splitting split_for_bandwidth(const UnsplitWork& work, const Sm80Tiling& tiling,
   const int room = max_of(gpu.sm_count * 3 / 4 / work.blocks, min_of(splits, 2));
   const int cluster = int(min_of(std::bit_floor(unsigned(room)),
                                  std::bit_ceil(unsigned(min_of(steps, largest_cluster)))));
-  const bool is_short =
-      keys <= kOneLaunchKeys || int64_t{keys} * work.key_bytes <= cluster * kClusterBlockBytes;
+  const bool is_short = TUNE("T_CLUSTER", 0) || keys <= kOneLaunchKeys ||
+                        int64_t{keys} * work.key_bytes <= cluster * kClusterBlockBytes;
   return is_short || cluster >= splits ? Splitting{cluster, SplitMerge::kCluster}
                                        : Splitting{splits};
 }
