@@ -9,7 +9,12 @@ from . import flash_attn as flash_attn
 from ._stand_in import stand_in as stand_in  # Not in __all__, which lists the operators.
 from .activation import gelu_and_mul, gelu_tanh_and_mul, silu_and_mul
 from .batch import batch_attention
-from .cascade import merge_state, merge_state_in_place, merge_states
+from .cascade import (
+    MultiLevelCascadeAttentionWrapper,
+    merge_state,
+    merge_state_in_place,
+    merge_states,
+)
 from .decode import (
     BatchDecodeWithPagedKVCacheWrapper,
     CUDAGraphBatchDecodeWithPagedKVCacheWrapper,
@@ -75,6 +80,7 @@ __all__ = [
     "BatchPrefillWithPagedKVCacheWrapper",
     "BatchPrefillWithRaggedKVCacheWrapper",
     "CUDAGraphBatchDecodeWithPagedKVCacheWrapper",
+    "MultiLevelCascadeAttentionWrapper",
     "append_paged_kv_cache",
     "append_paged_mla_kv_cache",
     "apply_llama31_rope",

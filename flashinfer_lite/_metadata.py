@@ -25,7 +25,7 @@ def trimmed_page_list(metadata: dict[str, Tensor], page_size: int) -> dict[str, 
     pages = (lengths + (page_size - 1)) // page_size
     fits = (lengths >= 0) & (pages <= indptr.diff())
     assert_on_device(fits.all(), "seq_lens has more keys than a request's pages hold")
-    starts, places = _offsets(pages), torch.arange(len(indices), device=indices.device)
+    starts, places = offsets(pages), torch.arange(len(indices), device=indices.device)
     request = torch.searchsorted(starts[1:], places, right=True)
     sources = ((indptr - starts)[request] + places).clamp(max=len(indices) - 1)
     last_page_len = lengths - (pages - 1) * page_size
@@ -37,7 +37,7 @@ def mask_metadata(mask: Tensor, sizes: Tensor, buffer: Tensor | None) -> dict[st
 
     A CUDA graph's `buffer` is sized for packed bits, so a bool mask is packed for it.
     """
-    starts, byte_starts = _offsets(sizes), _offsets((sizes + 7) // 8)
+    starts, byte_starts = offsets(sizes), offsets((sizes + 7) // 8)
     is_bool = mask.dtype == torch.bool
     if buffer is not None:
         # The kernel sees the whole buffer, and would take an earlier plan's bits for the rest.
@@ -61,5 +61,5 @@ def _packed(mask: Tensor, starts: Tensor, byte_starts: Tensor, room: int) -> Ten
     return (bits.long() << bit).sum(1).to(torch.uint8)
 
 
-def _offsets(sizes: Tensor) -> Tensor:
+def offsets(sizes: Tensor) -> Tensor:
     return F.pad(sizes.cumsum(0), (1, 0))

@@ -79,15 +79,18 @@ class Wrapper:
         vars(self).update(state)
         _wrappers.add(self)
 
-    def _run(self, *tensors: Any, **options: Any) -> Result:
-        """A run that is traced or captured, or whose tensors are not plainly those of the plan."""
+    def _current_plan(self) -> Plan:
         if self._planned is None:
             raise RuntimeError("run() was called with no plan; expected a call of plan() first")
-        arguments, shapes = self._planned
-        options = arguments | {n: x for n, x in options.items() if x is not None}
+        return self._planned
+
+    def _run(self, *tensors: Any, **options: Any) -> Result:
+        """A run that is traced or captured, or whose tensors are not plainly those of the plan."""
+        arguments, shapes = self._current_plan()
         is_traced = is_dynamo_compiling() or is_exporting()
-        if is_traced:
-            options["max_q_len"] = None  # Or each new value would compile the graph again.
+        if is_traced:  # Or each new value of the plan's hint would compile the graph again.
+            arguments = arguments | {"max_q_len": None}
+        options = arguments | {n: x for n, x in options.items() if x is not None}
         tensors = self._as_planned(tensors, options, shapes)
         result = getattr(_dispatch if is_traced else _native, self._operator)(*tensors, **options)
         if not is_traced and _native.is_capturing(tensors[0]):
@@ -117,6 +120,12 @@ class Wrapper:
         if self.is_cuda_graph_enabled:
             self._captured = self._captured_part(self._planned)
 
+    def _check_against_capture(self, plan: Plan) -> None:
+        if self._captured:
+            for name, value in self._captured_part(plan).items():
+                if value is not self._captured[name]:
+                    _check_as_captured(_PLAN_NAMES.get(name, name), value, self._captured[name])
+
     def _adopt(
         self,
         options: dict[str, Any],
@@ -127,10 +136,7 @@ class Wrapper:
     ) -> None:
         """Replaces the last plan. Nothing is overwritten before this, or if this raises."""
         plan = options | placed, shapes
-        if self._captured:
-            for name, value in self._captured_part(plan).items():
-                if value is not self._captured[name]:
-                    _check_as_captured(_PLAN_NAMES.get(name, name), value, self._captured[name])
+        self._check_against_capture(plan)
         if self.is_cuda_graph_enabled:
             for targets, sources in copies.values():
                 copy_all(targets, sources, non_blocking)
