@@ -435,7 +435,7 @@ SortedPlan checked_plan(int trial, const BatchShape& shape, BatchProblem& proble
 }
 
 SortedPlan llama_plan(Form form, int requests, int tokens, int extent, int page_size = 16,
-                      std::optional<int64_t> max_q_len = {}) {
+                      std::optional<int64_t> max_q_len = {}, bool causal = true) {
   const AttentionVariant variant =
       attention_variant(DType::kBFloat16, DType::kBFloat16, 128, 128, false, false);
   FakeBatch batch({.variant = variant,
@@ -447,7 +447,7 @@ SortedPlan llama_plan(Form form, int requests, int tokens, int extent, int page_
                    .page_size = page_size,
                    .extent = extent,
                    .max_q_len = max_q_len,
-                   .causal = true},
+                   .causal = causal},
                   {});
   return {batch.problem, Gpu{}};
 }
@@ -477,7 +477,26 @@ void check_launch_counts() {
   CHECK(launches(kList, 1, 8192, 8192, 1) == 3);
 }
 
+// With the hints of the cascade wrapper, for decodes with 256 keys of their own.
+void check_levels_of_a_cascade() {
+  for (const int requests : {16, 64, 256}) {
+    for (const int shared_keys : {2048, 8192, 32768}) {
+      CASE(requests, shared_keys);
+      const SortedPlan shared =
+          llama_plan(kListByLastPage, 1, requests, shared_keys / 16, 16, requests, false);
+      // The smallest is too little work to pay for the start of the Hopper kernel.
+      const bool is_smallest = requests == 16 && shared_keys == 2048;
+      CHECK(is_smallest || shared.attend.library.source == &kHopperSource);
+      CHECK(shared.attend_decodes.is_empty());
+    }
+    const SortedPlan own =
+        llama_plan(kListByLastPage, requests, requests, 16 * requests, 16, 1, false);
+    CHECK(own.attend_list.is_empty() && own.unlisted_schedule.tile_rows <= kFewRows);
+  }
+}
+
 int main() {
+  check_levels_of_a_cascade();
   check_launch_counts();
   check_padded_queries();
   check_memory_of_gathering();
