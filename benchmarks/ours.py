@@ -11,6 +11,7 @@ from flashinfer_lite.jit import model_config, prebuild
 from .harness.spec import Call, Contender
 from .problems.attention import Attention
 from .problems.batch import Batch, Metadata, Requests, sinks_of
+from .problems.cascade import SharedPrefix
 from .problems.layer import Gated, Indexing, LayerProblem, Mask, Projected
 from .problems.mla import SM_SCALE, WIDTHS, Absorbed
 from .problems.norm import Norm
@@ -31,6 +32,14 @@ def batch(problem: Batch) -> Contender:
         return functools.partial(flashinfer_lite.batch_attention, q, k, v, **options)
 
     return Contender("ours", problem, bind, needs=_attention_needs("batch", problem.form))
+
+
+def cascade(problem: SharedPrefix) -> Contender:
+    def bind(q, *others) -> Call:
+        return problem.cascade_run(flashinfer_lite, q.new_empty(0), q, *others)
+
+    _, merge = _needs("merge", problem.form.dtypes[0])
+    return Contender("ours", problem, bind, needs=(*_attention_needs("batch", problem.form), merge))
 
 
 def absorbed(problem: Absorbed) -> Contender:

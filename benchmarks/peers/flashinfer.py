@@ -10,6 +10,7 @@ import torch
 from ..harness.spec import Call, Contender
 from ..problems.attention import Attention
 from ..problems.batch import RAGGED, Batch, Metadata, sinks_of
+from ..problems.cascade import SharedPrefix
 from ..problems.layer import Gated, LayerProblem, Mask, Projected
 from ..problems.mla import SM_SCALE, WIDTHS, Absorbed
 from ..problems.norm import Norm
@@ -75,6 +76,17 @@ def batch(problem: Batch) -> list[Contender]:
         path("flashinfer_tc", "batch_fa2", no_wrapper, use_tensor_cores=True),
         path("flashinfer_xqa", "xqa", no_xqa, block_table_decode),
     ]
+
+
+def cascade(problem: SharedPrefix) -> list[Contender]:
+    """Its cascade wrapper, which takes fa3 on Hopper, and its decode wrapper's two plain paths."""
+
+    def bind(*inputs) -> Call:
+        return problem.cascade_run(modules.load(), _workspace(inputs[0].device), *inputs)
+
+    needs = (modules.build, _module("batch_fa3", problem.form), Module("cascade"))
+    plain = [path for path in batch(problem) if path.name != "flashinfer_xqa"]
+    return [Contender("flashinfer_cascade", problem, bind, needs=needs), *plain]
 
 
 def absorbed(problem: Absorbed) -> list[Contender]:

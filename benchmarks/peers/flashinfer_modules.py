@@ -20,7 +20,7 @@ import torch
 
 CACHE = Path(os.environ.get("FLASHINFER_LITE_PEER_CACHE", Path(__file__).parents[1] / ".cache"))
 NO_MASK, CAUSAL_MASK, CUSTOM_MASK = range(3)  # FlashInfer's MaskMode
-WITHOUT_OPTIONS = ("norm", "rope", "page", "quantization", "sampling", "topk")
+WITHOUT_OPTIONS = ("norm", "rope", "page", "quantization", "sampling", "topk", "cascade")
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
 
 

@@ -39,6 +39,15 @@ class Requests:
         """Each request's number of pages, or of ragged keys."""
         return [-(-keys // (self.page_size or 1)) for keys in self.keys]
 
+    @property
+    def stored_spans(self) -> list[int]:
+        """The runs of pages that the cache holds."""
+        return self.spans
+
+    def page_list(self, stored: tuple[Tensor, ...]) -> Tensor:
+        """Each request's pages in turn, from those of each stored run."""
+        return torch.cat(stored)
+
     @functools.cached_property
     def host_metadata(self) -> Metadata:
         """In every form that some contender takes, under the names of `batch_attention`."""
@@ -51,7 +60,8 @@ class Requests:
         if self.page_size == RAGGED:
             return found
         seeded = torch.Generator().manual_seed(0)
-        pages = torch.randperm(sum(self.spans), generator=seeded, dtype=torch.int32)
+        stored = torch.randperm(sum(self.stored_spans), generator=seeded, dtype=torch.int32)
+        pages = self.page_list(stored.split(self.stored_spans))
         width = -(-self.most_keys // self.page_size)
         table = torch.zeros(len(self.keys), width, dtype=torch.int32)
         for row, own in zip(table, pages.split(self.spans), strict=True):
@@ -129,7 +139,7 @@ class Batch:
     def inputs(self, pool) -> tuple:
         requests, form = self.requests, self.form
         q = pool.take((sum(requests.queries), form.heads, form.head_dims[0]), form.dtypes[0])
-        pages = [sum(requests.spans)] if requests.page_size else []
+        pages = [sum(requests.stored_spans)] if requests.page_size else []
         page = (requests.page_size or sum(requests.keys), form.kv_heads)
         page = page if form.layout == "NHD" else page[::-1]
         k, v = (pool.take((*pages, *page, dim), form.dtypes[1]) for dim in form.head_dims)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch.nn.attention.bias import causal_lower_right
 
 import flashinfer_lite
-from benchmarks import peers
+from benchmarks import cascade, peers
 from benchmarks.peers import (
     flash_attention_3,
     flash_mla,
@@ -22,7 +22,16 @@ from benchmarks.peers import (
 from benchmarks.problems.batch import TABLE_KEYS
 from benchmarks.problems.norm import Norm
 from flashinfer_lite import reference
-from tests.bench.test_problems import BATCHES, EXPANDED, FP8, LATENT, PLAIN, WITH_OPTIONS, error_of
+from tests.bench.test_problems import (
+    BATCHES,
+    EXPANDED,
+    FP8,
+    LATENT,
+    PLAIN,
+    SHARED,
+    WITH_OPTIONS,
+    error_of,
+)
 
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="the floors need nvcc on PATH")
 
@@ -117,6 +126,7 @@ def stand_ins(monkeypatch):
         *map(peers.single, [*PLAIN, *WITH_OPTIONS, FP8]),
         *map(peers.batch, [*BATCHES, *EXPANDED]),
         *map(peers.absorbed, LATENT),
+        cascade.paths(SHARED),
         [pytorch.sdpa(PLAIN[0]), pytorch.dense_batch(EXPANDED[0])],
         [pytorch.norm(Norm("rmsnorm", 3, 128, per_head=True))],
         [peer(Norm("fused_add_rmsnorm", 3, 96)) for peer in (pytorch.norm, flashinfer.norm)],

@@ -21,6 +21,7 @@ from benchmarks.peers import flashinfer_modules
 from benchmarks.problems import llama, mla
 from benchmarks.problems.attention import Attention
 from benchmarks.problems.batch import RAGGED, TABLE_KEYS, Batch, Requests, decoding
+from benchmarks.problems.cascade import SharedPrefix
 from benchmarks.problems.norm import Norm
 
 BENCHMARKS = {benchmark.name: benchmark for benchmark in load()}
@@ -55,6 +56,7 @@ BATCHES = [
     Batch(replace(PREFILL, page_size=RAGGED), FORM),
 ]
 PADDED = Batch(decoding(70, 5, 0, 0), FORM)
+SHARED = SharedPrefix.of(3, 48, 21, form=FORM)
 LATENT = [
     mla.Absorbed.of(replace(DECODE, page_size=64), 8),
     mla.Absorbed.of(decoding(70, 2, tokens=2, page_size=64), 8),
@@ -90,6 +92,7 @@ def test_the_attention_check_passes_us_and_catches_swapped_heads(problem):
     "own",
     [
         *map(ours.batch, [*BATCHES, PADDED]),
+        ours.cascade(SHARED),
         *map(ours.absorbed, LATENT),
         *map(ours.expanded, EXPANDED),
     ],
@@ -120,6 +123,7 @@ def test_each_call_has_its_own_wide_table_of_shuffled_pages():
 def test_counts_leave_out_padding_and_hidden_keys_and_read_the_latent_once():
     assert replace(SMALL, keys=5000, window=69).bytes == SMALL.bytes == 2 * 64 * (2 * 4 + 4 * 70)
     assert PADDED.bytes == 2 * 128 * (2 * 2 * 8 + 2 * 75 * 2)
+    assert SHARED.bytes == 2 * 128 * (2 * 3 * 8 + 2 * (48 + 3 * 21) * 2)
     assert LATENT[0].bytes == 2 * (120 * 576 + 4 * 8 * (576 + 512))
     assert LATENT[0].flops == 2 * 120 * 8 * (576 + 512)
 
