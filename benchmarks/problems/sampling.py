@@ -51,8 +51,8 @@ def _logits(source: float | Path, rows: int, vocabulary: int, device: torch.devi
 
 
 def _in_pool(pool, x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    """Taken as bytes, since other benchmarks expect normal values in the pool's floats."""
-    memory = pool.take((x.numel() * dtype.itemsize,), torch.uint8, written=True)
+    """Taken as int8: others expect normal values in the floats, and the floor writes to uint8."""
+    memory = pool.take((x.numel() * dtype.itemsize,), torch.int8, written=True)
     return memory.view(dtype).view(x.shape).copy_(x)
 
 

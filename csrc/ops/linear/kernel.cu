@@ -2,10 +2,10 @@
 // is that of reading the weight. Each SM has one block, whose warps divide the depth and stream
 // their columns through pipelines of their own. At the end of a tile they add up their sums.
 //
-// A block leaves half of its SM to the next kernel, which starts once this one has asked for all of
-// its weight. So memory stays busy from one projection to the next.
+// The next kernel may start once this one has asked for all of its weight, and then asks for its
+// own. So memory stays busy from one projection to the next.
 #include "base/export.cuh"
-#include "ops/linear/loader.cuh"
+#include "ops/linear/epilogue.cuh"
 #include "ptx/mma.cuh"
 #include "ptx/reduce.cuh"
 
@@ -27,10 +27,6 @@ FIL_DEVICE float add_squares(float sum, const Octet& octet) {
   return sum;
 }
 
-FIL_DEVICE float norm_factor(const LinearParams& params, float squares) {
-  return rsqrtf(__fdividef(squares, params.depth) + params.eps);
-}
-
 FIL_DEVICE Octet normalised(const Octet& input, const Octet& gains, float factor) {
   Octet result;
   FIL_UNROLL
@@ -43,80 +39,14 @@ FIL_DEVICE Octet normalised(const Octet& input, const Octet& gains, float factor
   return result;
 }
 
-FIL_DEVICE float activated(Activation activation, float x) {
-  using enum Activation;
-  return activation == kSilu   ? activate<kSilu>(x)
-         : activation == kGelu ? activate<kGelu>(x)
-                               : activate<kGeluTanh>(x);
-}
-
-// One element of the result. A thread finds its first of a tile, and loads what is added to it,
-// before the tile's products.
-class Output {
- public:
-  FIL_DEVICE Output(const LinearParams& params, const StageCursor& tile, int index) {
-    const auto [row, column] = params.tile_outputs.divide(index);
-    if (row >= params.rows || column >= tile.outputs(params)) return;
-    const int output = tile.first_output + column;
-    const auto element = [&](const StridedRows& tensor) {
-      return static_cast<Scalar*>(tensor.data) + params.axes.offset(tensor, row) +
-             output * tensor.column_stride;
-    };
-    is_second_ = (column << params.is_gated) % 2;
-    pair_offset_ = no_hoist(row * sums_pitch(params) + (column << params.is_gated) / 2 * 8);
-    squares_offset_ = no_hoist(row * sums_pitch(params) + 4 * params.tile_rows);
-    out_ = pinned(element(params.out));
-    if (params.residual.data) sources_[kResidual] = element(params.residual);
-    if (const auto* bias = static_cast<const Scalar*>(params.bias.data)) {
-      sources_[0] = bias + output * params.bias.stride;
-      if (params.is_gated) sources_[1] = sources_[0] + params.width * params.bias.stride;
-    }
-  }
-
-  // A warp leaves its sums in a stage, as a row of floats for each row of the input. After those
-  // comes the sum of that row's squares, in padding that also avoids bank conflicts.
-  static FIL_DEVICE int sums_pitch(const LinearParams& params) {
-    return 4 * (params.tile_rows + 8);
-  }
-
-  FIL_DEVICE void load_addends() {
-    FIL_UNROLL
-    for (int i = 0; i < 3; ++i) {
-      if (sources_[i]) addends_[i] = __ldca(reinterpret_cast<const uint16_t*>(sources_[i]));
-    }
-  }
-
-  // `stage` is the first warp's. The warps' sums are always added in the same order.
-  FIL_DEVICE void write(const LinearParams& params, uint32_t stage) const {
-    if (!out_) return;
-    float sums[2] = {}, squares = 0;
-    FIL_UNROLL
-    for (int warp = 0; warp < kLinearWarps; ++warp, stage += params.stage_bytes) {
-      const float2 pair = shared_at<float2>(stage + pair_offset_);
-      sums[0] += pair.x, sums[1] += pair.y;
-      if (kScalesSums) squares += shared_at<float>(stage + squares_offset_);
-    }
-    const auto addend = [&](int i) { return float(bits_as<Scalar>(addends_[i])); };
-    const float factor = kScalesSums ? norm_factor(params, squares) : 1;
-    float value = fmaf(is_second_ ? sums[1] : sums[0], factor, addend(0));
-    if (params.is_gated)
-      value = activated(params.activation, value) * fmaf(sums[1], factor, addend(1));
-    *out_ = Scalar(value + addend(kResidual));
-  }
-
- private:
-  static constexpr int kResidual = 2;      // After the two biases.
-  uint32_t pair_offset_, squares_offset_;  // A pair of sums is a gate and what it multiplies.
-  bool is_second_;                         // Of the pair, if there is no gate.
-  Scalar* out_ = nullptr;                  // Null if there is no such element.
-  const Scalar* sources_[3] = {};
-  uint16_t addends_[3] = {};
-};
-
 // One warp's products for a tile. A sum over the depth does not depend on the order of its terms,
 // so a lane reads 8 adjacent columns of each operand, and lets them stand for those of two MMAs.
-template <int kRowGroups>
+template <int kRowGroups, int kTileRows>
 class TileSums {
+  static constexpr int kGroups = kTileRows / 8;
+  // An MMA waits for the last one on the same sums, so a small tile keeps several sets of them.
+  static constexpr int kSets = max_of(4 / kGroups, 1);
+
  public:
   FIL_DEVICE explicit TileSums(const LinearParams& params) : params_(params) {}
 
@@ -144,7 +74,7 @@ class TileSums {
 
   FIL_DEVICE void add(uint32_t stage) {
     Octet x[2][round_up(kRowGroups, 2)] = {};
-    const uint32_t input = stage + params_.tile_rows * kStageRowBytes;
+    const uint32_t input = stage + kTileRows * kStageRowBytes;
     FIL_UNROLL
     for (int half = 0; half < 2; ++half) {
       const auto read = [&](int row) {
@@ -157,41 +87,50 @@ class TileSums {
         if (kVariant.normalises) own = normalised(own, read(params_.rows), factors_[group]);
       }
     }
-    for_weight_groups([&](int group) {
+    FIL_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      Octet w[kGroups];
       FIL_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        const auto w =
-            shared_at<Octet>(stage + stage_offset(fragment_row(), 4 * half + lane_id() % 4) +
-                             group * 8 * kStageRowBytes);
+      for (int group = 0; group < kGroups; ++group) {
+        w[group] = shared_at<Octet>(stage + stage_offset(fragment_row(), 4 * half + lane_id() % 4) +
+                                    group * 8 * kStageRowBytes);
+      }
+      FIL_UNROLL
+      for (int i = 0; i < 4; i += 2) {
+        auto& sums = sums_[(2 * half + i / 2) % kSets].at;
         FIL_UNROLL
         for (int top = 0; top < kRowGroups; top += 2) {
           const Octet &upper = x[half][top], &lower = x[half][top + 1];
           FIL_UNROLL
-          for (int i = 0; i < 4; i += 2) {
-            mma<kType>(sums_.at[top][group], sums_.at[top + 1][group],
-                       {upper[i], lower[i], upper[i + 1], lower[i + 1]}, {w[i], w[i + 1]});
+          for (int group = 0; group < kGroups; ++group) {
+            mma<kType>(sums[top][group], sums[top + 1][group],
+                       {upper[i], lower[i], upper[i + 1], lower[i + 1]},
+                       {w[group][i], w[group][i + 1]});
           }
         }
       }
-    });
+    }
   }
 
-  // Leaves the sums where Output expects them, and starts again.
+  // Leaves the sums for the epilogue, and starts again.
   FIL_DEVICE void hand_over(uint32_t stage) {
+    using Layout = SumsLayout<kTileRows>;
+    __syncwarp();
     FIL_UNROLL
     for (int r = 0; r < kRowGroups; ++r) {
       const float squares = kScalesSums ? sum_over_lanes(squares_[r], 4) : 0;
       squares_[r] = 0;
       if (8 * r + fragment_row() >= params_.rows) continue;
-      const uint32_t row = stage + (8 * r + fragment_row()) * Output::sums_pitch(params_);
-      for_weight_groups([&](int group) {
-        shared_at<float2>(row + 4 * (8 * group + fragment_column())) = {sums_.at[r][group][0],
-                                                                        sums_.at[r][group][1]};
-      });
-      if (kScalesSums && fragment_column() == 0)
-        shared_at<float>(row + 4 * params_.tile_rows) = squares;
+      const uint32_t row = stage + (8 * r + fragment_row()) * Layout::kPitch;
+      FIL_UNROLL
+      for (int group = 0; group < kGroups; ++group) {
+        float2 pair = {};
+        for (const auto& set : sums_) pair.x += set.at[r][group][0], pair.y += set.at[r][group][1];
+        shared_at<float2>(row + (8 * group + fragment_column()) * sizeof(float)) = pair;
+      }
+      if (kScalesSums && fragment_column() == 0) shared_at<float>(row + Layout::kSquares) = squares;
     }
-    sums_ = {};
+    for (auto& set : sums_) set = {};
   }
 
  private:
@@ -200,39 +139,31 @@ class TileSums {
     return min_of(8 * group + fragment_row(), params_.rows - 1);
   }
 
-  template <class Visit>
-  FIL_DEVICE void for_weight_groups(Visit visit) const {
-    FIL_UNROLL
-    for (int group = 0; group < kMostTileRows / 8; ++group) {
-      if (group > 0 && 8 * group >= params_.tile_rows) break;
-      visit(group);
-    }
-  }
-
   const LinearParams& params_;
-  Fragment<round_up(kRowGroups, 2), kMostTileRows / 8> sums_ = {};
+  Fragment<round_up(kRowGroups, 2), kGroups> sums_[kSets] = {};
   float squares_[kRowGroups] = {}, factors_[kRowGroups];
 };
 
 }  // namespace
 
-template <int kMostRows, bool kAligned>
+template <int kMostRows, int kTileRows, bool kAligned = true>
 static __global__ void __launch_bounds__(kLinearThreads, kMostRows <= 16 ? 2 : 1)
     linear(const __grid_constant__ LinearParams params) {
   // Shared memory is [stage][warp][row][column].
   extern __shared__ __align__(128) char shared_memory[];
-  const uint32_t shared = no_hoist(shared_address(shared_memory));
-  const uint32_t own_offset = no_hoist(linear_warp() * params.stage_bytes);
-  const auto stage_at = [&](int stage) {
-    return shared + stage * kLinearWarps * params.stage_bytes;
-  };
-  const StageLoader<kMostRows, kAligned> loader(params);
+  const uint32_t warp_offset = no_hoist(linear_warp() * params.stage_bytes);
+  const uint32_t step = kLinearWarps * params.stage_bytes;
+  const uint32_t first_stage = no_hoist(shared_address(shared_memory) + warp_offset);
+  const uint32_t end_of_stages = first_stage + params.stages * step;
+  const StageLoader<kMostRows, kTileRows, kAligned> loader(params);
+  Epilogue<kType, kMostRows, kTileRows, kScalesSums> epilogue(params);
   StageCursor computing(params), loading = computing;
   const auto for_first_stages = [&](auto visit) {
     loading = computing;
     FIL_ROLLED
-    for (int stage = 0; stage < params.stages; ++stage, loading.advance(params)) {
-      visit(stage_at(stage) + own_offset);
+    for (uint32_t stage = first_stage; stage < end_of_stages; stage += step) {
+      visit(stage);
+      loading.advance(params);
     }
   };
 
@@ -245,57 +176,57 @@ static __global__ void __launch_bounds__(kLinearThreads, kMostRows <= 16 ? 2 : 1
       kVariant.normalises && kAligned && blockIdx.x == 0 && column < params.depth) {
     prefetch_l2(static_cast<const Scalar*>(params.norm_weight.data) + column);
   }
-  Output output(params, computing, threadIdx.x);
   if (params.early == 1 && loading.is_at_end()) pdl_launch_dependents();
   pdl_wait();
-  if (params.early == 2) pdl_launch_dependents();
   const auto load = [&](uint32_t stage, bool with_weight) {
     loader.template load_input<kVariant.normalises>(stage, loading);
     if (with_weight) loader.load_weight(stage, loading);
     cp_async_commit();
   };
   for_first_stages([&](uint32_t stage) { load(stage, !params.has_constant_weight); });
-  output.load_addends();
-  TileSums<kMostRows / 8> sums(params);
+  if (loading.is_at_end()) pdl_launch_dependents();
+  epilogue.prepare(computing);
+  TileSums<kMostRows / 8, kTileRows> sums(params);
   if constexpr (kScalesInput) sums.template find_norm_factors<kAligned>();
 
+  const auto next = [&](uint32_t stage) {
+    return stage + step < end_of_stages ? stage + step : first_stage;
+  };
+  const auto finish_tile = [&](uint32_t stage) {
+    sums.hand_over(stage);
+    __syncthreads();
+    epilogue.write(stage - warp_offset);
+  };
+  // Each stage that has been used is filled again, for as long as there is more to load.
+  uint32_t stage = first_stage;
   FIL_ROLLED
-  for (int stage = 0;; stage = stage + 1 < params.stages ? stage + 1 : 0) {
-    const bool has_more_to_load = !loading.is_at_end();
-    if (!has_more_to_load) pdl_launch_dependents();
-    const uint32_t own_stage = stage_at(stage) + own_offset;
+  for (; !loading.is_at_end(); stage = next(stage)) {
     wait_for_stage(params.stages);
-    sums.add(own_stage);
-    __syncwarp();
-    const StageCursor tile = computing;
+    sums.add(stage);
     const bool ends_tile = computing.advance(params);
-    if (ends_tile) {
-      sums.hand_over(own_stage);
-      __syncthreads();
-      output.write(params, stage_at(stage));
-      FIL_ROLLED
-      for (int index = threadIdx.x + kLinearThreads;
-           index < params.rows * params.tile_outputs.value(); index += kLinearThreads) {
-        Output further(params, tile, index);
-        further.load_addends();
-        further.write(params, stage_at(stage));
-      }
-      if (computing.is_at_end()) return;
-      __syncthreads();
-    }
-    if (has_more_to_load) {
-      load(own_stage, true);
-      loading.advance(params);
-    } else {
-      cp_async_commit();
-    }
-    if (ends_tile) {
-      output = Output(params, computing, threadIdx.x);
-      output.load_addends();
-    }
+    if (ends_tile) finish_tile(stage);
+    ends_tile ? __syncthreads() : __syncwarp();
+    load(stage, true);
+    if (loading.advance(params) && loading.is_at_end()) pdl_launch_dependents();
+    if (ends_tile) epilogue.prepare(computing);
+  }
+  // A small weight has only this part, whose time is the latency of its instructions.
+  cp_async_wait<0>();
+  __syncwarp();
+  FIL_ROLLED
+  for (;; stage = next(stage)) {
+    sums.add(stage);
+    if (!computing.advance(params)) continue;
+    finish_tile(stage);
+    if (computing.is_at_end()) return;
+    epilogue.prepare(computing);
   }
 }
 
-FIL_EXPORT_KERNELS(linear<8, true>, linear<16, true>, linear<32, true>, linear<32, false>)
+// By kLinearRows, then by kLinearTiles. The last reads operands that are not aligned.
+#define FIL_FOR_TILES(rows) \
+  linear<rows, 8>, linear<rows, 16>, linear<rows, 32>, linear<rows, 48>, linear<rows, 64>
+FIL_EXPORT_KERNELS(FIL_FOR_TILES(8), FIL_FOR_TILES(16), FIL_FOR_TILES(32),
+                   linear<kMostLinearRows, kStridedTileRows, false>)
 
 }  // namespace flashinfer_lite

@@ -28,20 +28,20 @@ struct StageCursor {
 
   FIL_DEVICE bool is_at_end() const { return first_output >= end; }
   FIL_DEVICE int outputs(const LinearParams& params) const {
-    return min_of(params.tile_outputs.value(), end - first_output);
+    return min_of(params.tile_outputs, end - first_output);
   }
 
   // Returns whether that ended a tile.
   FIL_DEVICE bool advance(const LinearParams& params) {
     column += kLinearWarps * kStageDepth;
     if (column < params.depth) return false;
-    column = 0, first_output += params.tile_outputs.value();
+    column = 0, first_output += params.tile_outputs;
     return true;
   }
 };
 
 // Eight lanes copy a row, so a warp copies four at once. Columns past the depth become zeros.
-template <int kMostRows, bool kAligned>
+template <int kMostRows, int kTileRows, bool kAligned>
 class StageLoader {
  public:
   // All that depends on the lane is worked out here, before the PDL wait.
@@ -74,13 +74,12 @@ class StageLoader {
     const uint16_t* source =
         weight_ + cursor.first_output * params_.weight_row_stride + cursor.column * column_stride;
     const int columns = columns_ - cursor.column;
-    const int64_t step = (4 >> params_.is_gated) * params_.weight_row_stride;
     const int rows = cursor.outputs(params_) << params_.is_gated;
-    stage += offset_;
-#pragma unroll 2
-    for (int row = row_; row < rows; row += 4, source += step, stage += 4 * kStageRowBytes) {
+    FIL_UNROLL
+    for (int row = 0; row < kTileRows; row += 4, source += params_.weight_step) {
+      if (row_ >= rows - row) continue;
       if (!kOnlyPrefetches) {
-        copy(stage, source, columns, column_stride);
+        copy(stage + offset_ + row * kStageRowBytes, source, columns, column_stride);
       } else if (kAligned && lane_id() % 8 == 0 && columns > 0) {
         prefetch_l2(source);
       }
@@ -92,7 +91,7 @@ class StageLoader {
   FIL_DEVICE void load_input(uint32_t stage, const StageCursor& cursor) const {
     if (cursor.is_at_end()) return;
     const auto copy_row = [&](uint32_t offset, const uint16_t* row, int64_t stride) {
-      copy(stage + params_.tile_rows * kStageRowBytes + offset,
+      copy(stage + kTileRows * kStageRowBytes + offset,
            row + cursor.column * (kAligned ? 1 : stride), columns_ - cursor.column, stride);
     };
     FIL_UNROLL

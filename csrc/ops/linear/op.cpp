@@ -51,26 +51,32 @@ bool allows_vectors(const ProjectionArguments& in) {
          (!in.norm_weight || in.norm_weight.has_aligned_rows(kVectorBytes));
 }
 
-// Gives each SM a run of the outputs, and cuts that into the largest tiles that leave room for a
-// pipeline. Larger tiles read the input less often.
-void divide_work(LinearParams& params, const Gpu& gpu) {
-  const int gated = params.is_gated, granule = 8 >> gated;
-  params.block_outputs = max_of(ceil_div(params.width, gpu.sm_count), granule);
-  // Up to 16 rows, a block leaves room for one of the next kernel, where an SM is large enough.
-  const bool shares_sm = gpu.has_pdl() && gpu.shared_memory > kSmallestSharedMemory &&
-                         params.rows <= TUNE("T_SHARE", 16);
-  const int bytes = (shares_sm ? gpu.shared_memory / 2 - 1024 : gpu.shared_memory) - 1024;
-  const int stage_rows = bytes / (kLinearWarps * kStageRowBytes);
-  const int fewest_stages = TUNE("T_STAGES", 2);
-  const int most_tile_rows =
-      clamp_to((stage_rows / fewest_stages - params.rows - 1) / 8 * 8, 8, kMostTileRows);
-  const int tiles = ceil_div(params.block_outputs, most_tile_rows >> gated);
-  params.tile_outputs = FastDivisor(ceil_div(params.block_outputs, tiles));
-  params.tile_rows = round_up(params.tile_outputs.value() << gated, 8);
-  params.stage_bytes = (params.tile_rows + params.rows + 1) * kStageRowBytes;
+// The place of the first entry that is `least` or more.
+int first_from(std::span<const int> sizes, int least) {
+  return int(std::ranges::lower_bound(sizes, least) - sizes.begin());
+}
+
+// Gives each SM a run of the outputs, and cuts that into the largest tiles that leave room for two
+// stages, since larger tiles read the input less often. Returns the kernel.
+int divide_work(LinearParams& params, bool is_aligned, const Gpu& gpu) {
+  constexpr int kTileSizes = std::size(kLinearTiles);
+  const int gated = params.is_gated, input_rows = params.rows + 1;  // With the norm's weight.
+  params.block_outputs = max_of(ceil_div(params.width, gpu.sm_count), kLinearTiles[0] >> gated);
+  const int room = (gpu.shared_memory - 1024) / (kLinearWarps * kStageRowBytes);  // In rows.
+  const int largest =
+      is_aligned
+          ? kLinearTiles[max_of(
+                first_from(kLinearTiles, room / TUNE("T_STAGES", 2) - input_rows + 1) - 1, 0)]
+          : kStridedTileRows;
+  const int tiles = ceil_div(params.block_outputs, largest >> gated);
+  params.tile_outputs = ceil_div(params.block_outputs, tiles);
+  const int tile = first_from(kLinearTiles, params.tile_outputs << gated);
+  const int stage_rows = kLinearTiles[tile] + input_rows;
+  params.stage_bytes = stage_rows * kStageRowBytes;
   const int64_t steps = int64_t{tiles} * ceil_div(params.depth, kLinearWarps * kStageDepth);
-  params.stages = int(std::min<int64_t>(
-      {stage_rows / (params.tile_rows + params.rows + 1), kMostLinearStages, steps}));
+  params.stages = int(std::min<int64_t>({room / stage_rows, kMostLinearStages, steps}));
+  return is_aligned ? first_from(kLinearRows, params.rows) * kTileSizes + tile
+                    : int(std::size(kLinearRows)) * kTileSizes;
 }
 
 void launch(const LinearArguments& arguments, GpuStream& stream) {
@@ -95,11 +101,8 @@ void launch(const LinearArguments& arguments, GpuStream& stream) {
                                {&out, &params.out}});
   if (!in.residual) params.residual.data = nullptr;
 
-  divide_work(params, stream.gpu);
-  const LinearKernel kernel = !allows_vectors(in) ? kStridedOperands
-                              : params.rows <= 8  ? kUpTo8Rows
-                              : params.rows <= 16 ? kUpTo16Rows
-                                                  : kUpTo32Rows;
+  params.weight_step = (4 >> params.is_gated) * params.weight_row_stride;
+  const int kernel = divide_work(params, allows_vectors(in), stream.gpu);
   stream.launch({.library = {&kSource, key_of(LinearVariant{in.input.dtype, bool(in.norm_weight)})},
                  .kernel = kernel,
                  .grid = {ceil_div(params.width, params.block_outputs), 1},

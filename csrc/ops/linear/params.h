@@ -12,7 +12,12 @@ inline constexpr int kLinearWarps = 8, kLinearThreads = kLinearWarps * kWarpSize
 // A stage of a warp's pipeline has this many columns of a tile's rows, which is a cache line of
 // each.
 inline constexpr int kStageDepth = 64, kStageRowBytes = 2 * kStageDepth;
-inline constexpr int kMostTileRows = 64, kMostLinearStages = 6;
+inline constexpr int kMostLinearStages = 6;
+
+// There is a kernel for each of these limits on the input's rows, with each number of the weight's
+// rows in a tile. One more reads operands that are not aligned.
+inline constexpr int kLinearRows[] = {8, 16, 32}, kLinearTiles[] = {8, 16, 32, 48, 64};
+inline constexpr int kStridedTileRows = 8;
 
 struct StridedVector {
   const void* data = nullptr;
@@ -24,8 +29,7 @@ struct StridedVector {
 struct LinearParams {
   int rows = 0, depth = 0, width = 0;
   int block_outputs = 0;
-  FastDivisor tile_outputs;
-  int tile_rows = 0;  // Of the weight, as a multiple of 8.
+  int tile_outputs = 0;
   int stages = 0;
   int stage_bytes = 0;  // A warp's: the tile of the weight, the input, and the norm's weight.
   bool is_gated = false, has_constant_weight = false;
@@ -34,6 +38,7 @@ struct LinearParams {
   float eps = 0;
   const void* weight = nullptr;
   int64_t weight_row_stride = 0, weight_column_stride = 1;
+  int64_t weight_step = 0;  // From a row of a stage to the fourth after it.
   StridedVector norm_weight, bias;
   RowAxes axes;
   StridedRows input, residual, out;
@@ -44,8 +49,5 @@ struct LinearVariant {
   bool normalises;
   uint8_t unused[6] = {};
 };
-
-// In the order of the library's export.
-enum LinearKernel { kUpTo8Rows, kUpTo16Rows, kUpTo32Rows, kStridedOperands };
 
 }  // namespace flashinfer_lite

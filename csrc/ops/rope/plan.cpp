@@ -107,7 +107,7 @@ Launch plan_rope(RopeProblem& problem, const Gpu& gpu) {
   }
   params.groups_per_token = FastDivisor(groups);
   const int block_groups = kRopeThreads >> params.log2_lanes;
-  params.tokens_ahead = ceil_div(TUNE("T_AHEAD", gpu.sm_count) * block_groups, groups);
+  params.tokens_ahead = ceil_div(gpu.sm_count * block_groups, groups);
   return {.library = rope_library(problem.variant),
           .kernel = kernel,
           .grid = {ceil_div(params.tokens * groups, block_groups), 1},

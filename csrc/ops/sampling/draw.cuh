@@ -31,7 +31,6 @@ FIL_DEVICE Token draw_by_rejection(Row& row, const Filters<Row>& filters, float 
   FIL_ROLLED
   for (uint32_t round = 1;; random = settings.random(round++)) {
     const Token token = row.draw_from(row.draw_chunk(random.first), random.second);
-    TRACE(8);
     if (token.value == row.largest) return token;
     // Often the bounds from whole chunks already show that it is kept.
     row.floor = from_key(to_key(token.value) + 1);
@@ -53,7 +52,6 @@ FIL_DEVICE Drawn draw(Row& row, const RowSettings& settings, FilterMemory& memor
     row.add_up();
     drawn.whole_weight = row.weight;
   }
-  TRACE(4);
   if (top_k == 0) {
     drawn.token = row.first_largest();
     drawn.kept_weight = 1;
@@ -61,7 +59,6 @@ FIL_DEVICE Drawn draw(Row& row, const RowSettings& settings, FilterMemory& memor
   }
 
   Filters filters(row, top_k, top_p, memory);
-  TRACE(7);
   if (filters.is_on_shortlist) {
     if (!is_leader(row.team)) return drawn;
     const WarpCdf cdf = filters.settle_on_shortlist();

@@ -21,7 +21,6 @@ class Filters {
       : row_(row), memory_(memory), k_(max_of(top_k, 1)), p_(top_p) {
     if (!has_top_k() || k_ > kSamplingThreads) return;
     floor = row.floor_of_about(k_);
-    TRACE(5);
     is_on_shortlist = Shortlist::suits(k_, row.params.chunks) && memory.shortlist.make(row, floor);
   }
 

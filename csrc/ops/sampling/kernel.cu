@@ -66,7 +66,6 @@ FIL_DEVICE void process_row(const SamplingParams& params, Team& team, int output
   if (setting) prefetch_l2(setting);
   pdl_wait();
   pdl_launch_dependents();
-  TRACE(0);
 
   if (setting) prefetch_l1(setting);  // Most are needed only after the first pass.
   if (kVariant.task == SamplingTask::kDraw && params.indices) {
@@ -80,7 +79,6 @@ FIL_DEVICE void process_row(const SamplingParams& params, Team& team, int output
   if (kVariant.task == SamplingTask::kDraw && params.check_nan) stop_at_nan(row, input);
   const SettingsReader reader(params, input, output_row);
   const float temperature = kLogits ? reader.number(kTemperature) : 1;
-  TRACE(1);
   row.summarise_own_chunks(SettingsReader::sharpness(temperature));
   // The last warp has the fewest chunks.
   if (threadIdx.x == kSamplingThreads - 1) settings = reader.read();
@@ -92,8 +90,6 @@ FIL_DEVICE void process_row(const SamplingParams& params, Team& team, int output
   } else {
     const Drawn drawn = draw(row, settings, memory);
     if (team.rank == 0 && threadIdx.x == 0) write_token(row, drawn, output_row);
-    TRACE(9);
-    TRACE_END;
   }
 }
 

@@ -26,7 +26,7 @@ int blocks_for_a_row(const SamplingProblem& problem, const Gpu& gpu) {
   const int64_t row_bytes = int64_t{chunks} * kChunkTokens * bytes_of(problem.variant.input);
   const int to_fit_l1 =
       int(std::bit_ceil(uint64_t(row_bytes * problem.reread_share / kL1BytesABlock) + 1));
-  const int wanted = TUNE("T_BLOCKS", max_of(kBlocksPerSm * gpu.sm_count / rows, to_fit_l1));
+  const int wanted = max_of(kBlocksPerSm * gpu.sm_count / rows, to_fit_l1);
   // Only some GPCs have room for the largest clusters.
   const int largest = rows * kMostSamplingBlocks <= gpu.sm_count / 2 ? kMostSamplingBlocks : 8;
   const int useful = chunks / kSamplingWarps;  // A chunk for each warp.

@@ -36,7 +36,6 @@ struct Shortlist {
     if (chunk_count > kRoom) return false;
     collect(row.source, floor);
     __syncthreads();
-    TRACE(6);
     if (length > kRoom) return false;
     sort();
     __syncthreads();

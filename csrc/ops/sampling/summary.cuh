@@ -40,12 +40,10 @@ class SummarisedRow {
       const float sum = sum_of_weights(x, maximum, kMasked);
       if (lane_id() == 0) maxima()[chunk] = maximum, sums()[chunk] = {sum, kChunkTokens};
     });
-    TRACE(2);
   }
 
   FIL_DEVICE void share_summary() {
     team.all_gather(params.block_chunks, sums(), maxima());
-    TRACE(3);
     group_maximum_ = kMasked;
     FIL_ROLLED
     for (int chunk = threadIdx.x; chunk < params.chunks; chunk += kSamplingThreads) {

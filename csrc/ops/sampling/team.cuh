@@ -8,27 +8,6 @@
 #include "ptx/cluster.cuh"
 #include "ptx/reduce.cuh"
 
-#ifdef TRACING
-#include <cstdio>
-__device__ unsigned trace_calls;
-__shared__ unsigned trace_marks[10];
-#define TRACE(n)                                       \
-  if (threadIdx.x == 0) {                              \
-    if (n == 0)                                        \
-      for (int i = 1; i < 10; ++i) trace_marks[i] = 0; \
-    trace_marks[n] = clock();                          \
-  }
-#define TRACE_END                                                                                  \
-  if (threadIdx.x == 0 && blockIdx.x == 0 && ++trace_calls % 8 == 0) {                             \
-    int t[10];                                                                                     \
-    for (int i = 1; i < 10; ++i) t[i] = trace_marks[i] ? trace_marks[i] - trace_marks[0] : 0;      \
-    printf("start %d pass %d gather %d add %d bound %d collect %d sort %d draw %d end %d\n", t[1], \
-           t[2], t[3], t[4], t[5], t[6], t[7], t[8], t[9]);                                        \
-  }
-#else
-#define TRACE(n)
-#define TRACE_END
-#endif
 namespace flashinfer_lite {
 
 class Team {

@@ -78,8 +78,7 @@ void for_each_candidate(const Workload& workload, const Gpu& gpu, const PlanOver
   };
   // With a page table, the prepass copies V along with K.
   const bool is_paged = workload.page_size > 0;
-  if (can_widen(variant) && TUNE("T_WIDEN", is_paged))
-    return add_hopper(widening_hopper_kernel(variant));
+  if (can_widen(variant) && is_paged) return add_hopper(widening_hopper_kernel(variant));
   const Kernel hopper = hopper_kernel(variant, is_paged && variant.rope);
   add_hopper(hopper);
   // Gathered pages may take no more memory than the queries and the output do.
