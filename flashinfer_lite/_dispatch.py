@@ -56,6 +56,13 @@ OVERLOAD = re.sub(r"\W", "_", f"v{__version__}_{_DIGEST}")
 
 # An operator's name -> what to call with its arguments when a CUDA graph captures it.
 on_capture: dict[str, Callable[[list], None]] = {}
+# An operator's name -> what serves those of its calls that no one kernel does.
+COMPOSITES: dict[str, Callable[..., None]] = {}
+
+
+def run_composite(operator: str, arguments: dict[str, Any]) -> None:
+    """The binding calls this with checked arguments and allocated results, like `run_reference`."""
+    COMPOSITES[operator](**arguments)
 
 
 def run_reference(operator: str, arguments: dict[str, Any]) -> None:

@@ -7,8 +7,6 @@ from torch.compiler import is_dynamo_compiling
 
 from . import _dispatch, _native
 
-_MOST_KERNEL_ROWS = 32
-
 
 def linear(
     input: Tensor,
@@ -43,30 +41,45 @@ def linear(
             holds for a loaded model. The kernel then reads it while the previous one still runs.
     """
     binding = _dispatch if is_dynamo_compiling() else _native
-    if not isinstance(input, Tensor) or input.shape[:-1].numel() <= _MOST_KERNEL_ROWS:
-        return binding.linear(
-            input,
-            weight,
-            bias,
-            norm_weight,
-            eps,
-            activation,
-            residual,
-            out,
-            enable_pdl,
-            constant_weight,
-        )
-    if not is_dynamo_compiling():
-        _native.check_linear(input, weight, bias, norm_weight, eps, activation, residual, out)
-    with torch.no_grad(), torch.autocast(input.device.type, enabled=False):
-        if norm_weight is not None:
-            input = binding.rmsnorm(input, norm_weight, eps, None, enable_pdl)
-        result = F.linear(input, weight, bias)
-        if activation is not None:
-            last_out = out if residual is None else None
-            result = binding.activation_and_mul(result, activation, last_out, enable_pdl)
-        if residual is not None and out is None:
-            return result.add_(residual)
-        if residual is not None:
-            return torch.add(result, residual, out=out)
-        return result if out is None or out is result else out.copy_(result)
+    return binding.linear(
+        input, weight, bias, norm_weight, eps, activation, residual, out, enable_pdl,
+        constant_weight,
+    )  # fmt: skip
+
+
+def _linear_of_many_rows(
+    input: Tensor,
+    weight: Tensor,
+    out: Tensor,
+    bias: Tensor | None = None,
+    norm_weight: Tensor | None = None,
+    eps: float | None = None,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+    enable_pdl: bool | None = None,
+    constant_weight: bool = False,
+) -> None:
+    """The binding chooses this when the call runs, so one traced graph serves any rows."""
+    if norm_weight is not None:
+        input = _native.rmsnorm(input, norm_weight, eps, None, enable_pdl)
+    rows = input.flatten(0, -2)
+    if activation is None and (bias is None or residual is None):
+        # The product can add one tensor, and write any matrix.
+        addend = bias if residual is None else residual.flatten(0, -2)
+        result = out if out.dim() == 2 or out.is_contiguous() else out.new_empty(out.shape)
+        if addend is None:
+            torch.mm(rows, weight.T, out=result.flatten(0, -2))
+        else:
+            torch.addmm(addend, rows, weight.T, out=result.flatten(0, -2))
+        if result is not out:
+            out.copy_(result)
+        return
+    result = F.linear(rows, weight, bias).unflatten(0, input.shape[:-1])
+    if activation is not None:
+        last_out = out if residual is None else None
+        result = _native.activation_and_mul(result, activation, last_out, enable_pdl)
+    if residual is not None:
+        torch.add(result, residual, out=out)
+
+
+_dispatch.COMPOSITES["linear"] = _linear_of_many_rows

@@ -59,6 +59,10 @@ class Call {
     });
   }
 
+  // Likewise, for a call that no one kernel serves. On any device, the operator's function in
+  // `_dispatch.COMPOSITES` writes the results with other operators, torch's or ours.
+  virtual void run_composite(std::initializer_list<Result> results) = 0;
+
  protected:
   virtual void run(std::initializer_list<Result> results, const void* launcher,
                    void (*launch)(const void* launcher, GpuStream&)) = 0;

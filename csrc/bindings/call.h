@@ -32,7 +32,7 @@ class PythonCall final : public Call {
       object = result_of(THPVariable_Wrap(std::move(allocated)));
       given_.add(position, object.ptr());
     }
-    if (needs_reference_) run_reference();
+    if (python_runner_) run_in_python();
 
     const auto result = [&](int index) {
       return py::reinterpret_borrow<py::object>(given_.objects[results_[index].position]);
@@ -129,7 +129,7 @@ class PythonCall final : public Call {
     prepare_outputs();
     const int device = tensors_[0]->device;
     if (device == kCpu) {
-      needs_reference_ = true;
+      python_runner_ = "run_reference";
       return allocate(results, c10::DispatchKey::CPU, c10::GetCPUAllocator);
     }
 #if FLASHINFER_LITE_WITH_CUDA
@@ -139,6 +139,11 @@ class PythonCall final : public Call {
 #else
     fail("a tensor is on a CUDA device, but torch was built without CUDA");
 #endif
+  }
+
+  void run_composite(std::initializer_list<Result> results) override {
+    Call::run(results, [](GpuStream&) {});
+    python_runner_ = "run_composite";
   }
 
   void prepare_outputs() const {
@@ -180,9 +185,9 @@ class PythonCall final : public Call {
     fail<std::logic_error>(function_.op.name, " gives no shape for its result ", parameter.name);
   }
 
-  // The reference stands in for a kernel, so it is as blind as one to autograd, to autocast, and to
-  // __torch_function__ modes such as the default device.
-  [[gnu::cold]] void run_reference() const {
+  // A reference or a composite stands in for a kernel, so it is as blind as one to autograd, to
+  // autocast, and to __torch_function__ modes such as the default device.
+  [[gnu::cold]] void run_in_python() const {
     using TorchFunction = at::impl::PythonTorchFunctionTLS;
     const c10::impl::ExcludeDispatchKeyGuard guard(
         c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset);
@@ -195,7 +200,7 @@ class PythonCall final : public Call {
       if (!given_.has(position)) continue;
       arguments[function_.names[position]] = py::handle(given_.objects[position]);
     }
-    python_side("run_reference")(function_.op.name, arguments);
+    python_side(python_runner_)(function_.op.name, arguments);
   }
 
   struct Returned {
@@ -209,7 +214,7 @@ class PythonCall final : public Call {
   char* arguments_;
   size_t tensor_count_ = 0;
   int result_count_ = 0;
-  bool needs_reference_ = false;
+  const char* python_runner_ = nullptr;  // In _dispatch, unless a kernel has been launched.
   Returned results_[kMostResults];
   const TensorView* tensors_[kMostParameters];
 };

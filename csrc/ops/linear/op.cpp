@@ -117,25 +117,9 @@ void launch(const LinearArguments& arguments, GpuStream& stream) {
 void operators::linear(const LinearArguments& in, Call& call) {
   const TensorView& input = in.projection.input;
   const RowShape shape = check_projection(in.projection);
-  if (input.elements() > kMostLinearRows * input.sizes.back()) {
-    fail("input has shape ", input.sizes, "; expected at most ", kMostLinearRows, " rows");
-  }
-  call.run({{in.out, shape, input.dtype}}, [&](GpuStream& stream) { launch(in, stream); });
-}
-
-void operators::check_linear(const CheckLinearArguments& in, Call&) {
-  const ProjectionArguments& given = in.projection;
-  const RowShape shape = check_projection(given);
-  std::vector<const TensorView*> tensors;
-  for (const TensorView* tensor :
-       {&given.input, &given.weight, &given.bias, &given.norm_weight, &given.residual, &in.out}) {
-    if (*tensor) tensors.push_back(tensor);
-  }
-  check_same_device(tensors);
-  if (!in.out) return;
-  check_dtype(in.out, {given.input.dtype});
-  check_shape(in.out, shape);
-  check_output(in.out, tensors, &given.residual);
+  const Result result{in.out, shape, input.dtype};
+  if (input.elements() > kMostLinearRows * input.sizes.back()) return call.run_composite({result});
+  call.run({result}, [&](GpuStream& stream) { launch(in, stream); });
 }
 
 std::vector<Library> libraries::linear(const BuildOptions& options, const Gpu&) {

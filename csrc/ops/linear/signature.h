@@ -16,17 +16,11 @@ FIL_SIGNATURE(ProjectionArguments,
               (Text, activation, {}),
               (Input, residual, {}));
 
-// It takes few rows.
 FIL_OPERATOR(linear, LinearArguments,
              (ProjectionArguments, projection),
              (InPlaceOutput, out, {}),
              (Bool, enable_pdl, true),
              (Bool, constant_weight, false));
-
-// The same checks, for more rows, which go to torch's product.
-FIL_HOST_FUNCTION(check_linear, CheckLinearArguments,
-                  (ProjectionArguments, projection),
-                  (Input, out, {}));
 
 // clang-format on
 
