@@ -391,7 +391,7 @@ def test_every_tensor_is_checked_for_its_kind_and_device(device, name):
 def test_activations_may_not_require_grad_but_parameters_may(device, name):
     call = CALLS[name](device)
     expected = call.copy()()
-    parameters = {"weight", "gemma", "beta", "sinks", "alibi_slopes"}
+    parameters = {"weight", "gemma", "beta", "sinks", "alibi_slopes", "bias", "norm_weight"}
     parameters |= {"q_weight", "k_weight", "cos_sin_cache", "top_p", "min_p", "temperature"}
     for argument, x in call.tensors.items():
         tracked = {argument: x.clone().requires_grad_(x.is_floating_point())}

@@ -38,4 +38,5 @@ def test_the_paths_launch_every_kernel():
     for path in "OneHeadALane", "ManyHeadsALane", "LoopOverVectors", "LoopOverElements":
         assert any("::rope_append<" in name and path in name for name in launched), path
     assert instances("sampling") >= 2, launched
+    assert instances("linear") == 16, launched
     assert instances("activation_and_mul") >= 5, launched

@@ -42,6 +42,7 @@ class Layer(torch.nn.Module):
         self.register_buffer("pages", randn((6, 2, 16, 2, 128), F16, device))
         self.register_buffer("latents", randn((6, 16, 576), F16, device))
         self.register_buffer("absorb", randn((256, 2 * 576), F16, device) / 16)
+        self.register_buffer("square", randn((256, 256), F16, device) / 16)
         self.register_buffer("angles", torch.randn(65, 64).to(device))
         self.register_buffer("new_pages", randn((63, 2, 16, 2, 128), F16, device))
         self.register_buffer("new_latents", randn((63, 16, 256), F16, device))
@@ -105,6 +106,8 @@ class Layer(torch.nn.Module):
         latent = fl.mla_attention(*absorbed, *self.latents.split([512, 64], -1), **paging)
 
         y = fl.layernorm(x, weight, weight)
+        gated = fl.linear(y, self.square, bias=weight, norm_weight=weight, activation="silu")
+        fl.linear(gated, self.square[:, :128], residual=y, out=y)
         fl.gemma_fused_add_rmsnorm(y, residual, weight)
         quantised = [torch.empty_like(y, dtype=E4M3) for _ in range(3)]
         fl.rmsnorm_quant(quantised[0], y, weight, scale)
