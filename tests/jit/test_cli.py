@@ -130,10 +130,12 @@ def test_a_file_that_describes_no_model(tmp_path, text, reason):
         main(["build", "--arch", "90", "--model", str(tmp_path)])
 
 
-def test_fp8_queries_add_only_their_attention_libraries(capsys):
+def test_fp8_queries_add_only_libraries_that_take_them(capsys):
     names = listed(capsys, "--arch 90 --dtype float8_e4m3fn --kv-dtype float8_e5m2")
     needed = prebuild.Selection([90], ["attention", "batch"], ["float8_e4m3fn"]).variants()
-    assert sorted(names) == sorted(f"{name}_sm{arch}" for name, _, _, arch in needed)
+    expected = [f"{name}_sm{arch}" for name, _, _, arch in needed]
+    # fp8 keys may be stored as they are, and the other two serve every type.
+    assert sorted(names) == sorted([*expected, "append_e4m3_sm90a", "packbits_sm90a", "page_sm90a"])
     assert {"sm90_attention_e4m3_d128_sm90a", "attention_prepass_e4m3_d128_sm90a"} <= set(names)
 
 

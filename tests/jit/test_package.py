@@ -56,7 +56,8 @@ def test_wheel_made_from_the_sdist_ships_the_sources_and_runs(tmp_path):
     package = site / "flashinfer_lite"
     assert recipes.read_sources(package / "csrc") == recipes.read_sources(checkout / "csrc")
     modules = (path.relative_to(checkout) for path in checkout.glob("flashinfer_lite/**/*.py"))
-    assert {path.relative_to(site) for path in site.rglob("*.py")} == set(modules)
+    plugin = Path("_flashinfer_lite_vllm.py")
+    assert {path.relative_to(site) for path in site.rglob("*.py")} == {*modules, plugin}
 
     jit.binding()  # The installed copy has the same key, so it needs no compiler.
     code = "import torch, flashinfer_lite\nprint(flashinfer_lite.jit.recipes.source_dir())\n"
