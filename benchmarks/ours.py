@@ -13,6 +13,7 @@ from .problems.attention import Attention
 from .problems.batch import Batch, Metadata, Requests, sinks_of
 from .problems.cascade import SharedPrefix
 from .problems.layer import Gated, Indexing, LayerProblem, Mask, Projected
+from .problems.linear import DecodeLayer, Product
 from .problems.mla import SM_SCALE, WIDTHS, Absorbed
 from .problems.norm import Norm
 from .problems.sampling import SamplingProblem
@@ -95,6 +96,32 @@ def layer(problem: LayerProblem) -> Contender:
     else:
         operator = {Gated: "activation", Mask: "packbits", Indexing: "page"}[type(problem)]
         needs = _needs(operator, torch.bfloat16)
+    return Contender("ours", problem, bind, needs=needs)
+
+
+def linear(problem: Product) -> Contender:
+    bind = functools.partial(functools.partial, flashinfer_lite.linear)
+    return Contender("ours", problem, bind, needs=_needs("linear", torch.bfloat16))
+
+
+def decode_layer(problem: DecodeLayer) -> Contender:
+    project = functools.partial(flashinfer_lite.linear, constant_weight=True)
+
+    def six_launches(t) -> tuple[torch.Tensor]:
+        x = t.hidden
+        q, k, v = problem.split(project(x, t.qkv, norm_weight=t.attention_norm))
+        rope = {"positions": t.positions, "cos_sin_cache": t.table}
+        norms = {"q_weight": t.q_norm, "k_weight": t.k_norm}
+        flashinfer_lite.rope_append(q, k, v, *t.caches, t.slots, **rope, **norms)
+        paging = _describe(problem.attention.requests, t.metadata)
+        mixed = flashinfer_lite.batch_attention(q, *t.caches, **paging)
+        project(mixed.flatten(1), t.output, residual=x, out=x)
+        inner = project(x, t.gate_up, norm_weight=t.mlp_norm, activation="silu")
+        return (project(inner, t.down, residual=x, out=x),)
+
+    others = (_needs(operator, torch.bfloat16)[1] for operator in ("linear", "rope"))
+    needs = (*_attention_needs("batch", problem.attention.form), *others)
+    bind = functools.partial(functools.partial, six_launches)
     return Contender("ours", problem, bind, needs=needs)
 
 

@@ -12,6 +12,7 @@ from ..problems.attention import Attention
 from ..problems.batch import RAGGED, Batch, Metadata, sinks_of
 from ..problems.cascade import SharedPrefix
 from ..problems.layer import Gated, LayerProblem, Mask, Projected
+from ..problems.linear import DecodeLayer
 from ..problems.mla import SM_SCALE, WIDTHS, Absorbed
 from ..problems.norm import Norm
 from ..problems.sampling import SamplingProblem
@@ -139,6 +140,26 @@ def layer(problem: LayerProblem) -> Contender:
     return Contender(
         "flashinfer", problem, lambda t: problem.bind(modules.load(), t), skip_reason, needs
     )
+
+
+def decode_layer(problem: DecodeLayer) -> list[Contender]:
+    """Its kernels around cuBLAS, with each of its decode wrapper's two paths."""
+
+    def path(name: str, kind: str, **choice: Any) -> Contender:
+        def bind(t) -> Call:
+            library, device = modules.load(), t.x.device
+            wrapper, plan = wrapper_and_plan(library, attention, t.metadata, device, **choice)
+            plan()
+            return problem.unfused(library, wrapper.run, t)
+
+        needs = _module(kind, attention.form), *map(Module, ["norm", "rope", "page", "silu"])
+        return Contender(name, problem, bind, needs=(modules.build, *needs))
+
+    attention = problem.attention
+    return [
+        path("flashinfer", "batch_decode"),
+        path("flashinfer_tc", "batch_fa2", use_tensor_cores=True),
+    ]
 
 
 def sampling(problem: SamplingProblem) -> Contender:

@@ -1,4 +1,4 @@
-"""PyTorch: the back ends of scaled_dot_product_attention (SDPA), and rms_norm."""
+"""PyTorch: the back ends of scaled_dot_product_attention (SDPA), rms_norm and linear."""
 
 import functools
 
@@ -10,11 +10,16 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ..harness.spec import Call, Contender
 from ..problems.attention import Attention
 from ..problems.batch import Batch
+from ..problems.linear import Product
 from ..problems.norm import EPS, Norm
 
 
 def single(problem: Attention) -> list[Contender]:
     return [sdpa(problem, cudnn=True), _flash(problem)]
+
+
+def linear(problem: Product) -> Contender:
+    return Contender("torch", problem, functools.partial(functools.partial, F.linear))
 
 
 def sdpa(problem: Attention, cudnn: bool = False) -> Contender:

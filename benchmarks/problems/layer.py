@@ -27,7 +27,7 @@ def _worst(*pairs: tuple[Tensor, Tensor]) -> float:
 
 
 @functools.cache
-def _table(rotary_dim: int, device: torch.device) -> Tensor:
+def rope_table(rotary_dim: int, device: torch.device) -> Tensor:
     """All layers of a model share one."""
     return reference.cos_sin_table(torch.arange(TABLE_ROWS, device=device), rotary_dim).float()
 
@@ -114,7 +114,7 @@ class Projected:
         t = SimpleNamespace(**_indices(self.tokens, pool.device))
         t.qkv = pool.take((self.tokens, sum(map(math.prod, self.shapes))), BF16).clone()
         t.q, t.k, t.v = self.split(t.qkv)
-        t.table = _table(self.rotary_dim, pool.device)
+        t.table = rope_table(self.rotary_dim, pool.device)
         t.q_weight, t.k_weight = (pool.take((self.head_dim,), BF16) for _ in range(2))
         pages = _batch(self.tokens)[1] * self.stores
         t.k_cache, t.v_cache = (

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch.distributed
 
-# The entries of Qwen3-0.6B's config.json that affect speed, and those in which 8B's differs.
+# The entries of Qwen3-0.6B's config.json that affect speed, and those in which the others differ.
 SHAPES: dict[str, dict[str, Any]] = {
     "0.6B": {
         "num_hidden_layers": 28,
@@ -20,6 +20,7 @@ SHAPES: dict[str, dict[str, Any]] = {
         "tie_word_embeddings": True,
     }
 }
+SHAPES["1.7B"] = SHAPES["0.6B"] | {"hidden_size": 2048, "intermediate_size": 6144}
 SHAPES["8B"] = SHAPES["0.6B"] | {
     "num_hidden_layers": 36,
     "hidden_size": 4096,
