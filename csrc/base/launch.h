@@ -9,7 +9,6 @@
 #include "base/tensor_map.h"
 #include "base/variant_key.h"
 
-#define TUNE(name, value) (getenv(name) ? atoi(getenv(name)) : (value))
 namespace flashinfer_lite {
 
 // A .cu file, which the JIT compiles into one library for each variant.

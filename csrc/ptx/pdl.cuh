@@ -22,8 +22,9 @@ FIL_DEVICE void pdl_wait() {
   if constexpr (kHopperOrLater) asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
-// The next kernel may start once every block has called this or exited. The first kernel of a call
-// does so only after its own PDL wait, so the call's later kernels can trust its inputs at once.
+// The next kernel may start once every block has called this or exited. If a call has several
+// kernels, the first does so only after its own PDL wait, so the later ones can trust the call's
+// inputs at once.
 FIL_DEVICE void pdl_launch_dependents() {
   if constexpr (kHopperOrLater) asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 }

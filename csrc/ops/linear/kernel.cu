@@ -176,7 +176,9 @@ static __global__ void __launch_bounds__(kLinearThreads, kMostRows <= 16 ? 2 : 1
       kVariant.normalises && kAligned && blockIdx.x == 0 && column < params.depth) {
     prefetch_l2(static_cast<const Scalar*>(params.norm_weight.data) + column);
   }
-  if (params.early == 1 && loading.is_at_end()) pdl_launch_dependents();
+  // Once all of its weight is on the way, this block leaves memory idle. The next kernel can then
+  // fetch its own, even while the kernel before this one still runs.
+  if (params.has_constant_weight && loading.is_at_end()) pdl_launch_dependents();
   pdl_wait();
   const auto load = [&](uint32_t stage, bool with_weight) {
     loader.template load_input<kVariant.normalises>(stage, loading);

@@ -64,10 +64,8 @@ int divide_work(LinearParams& params, bool is_aligned, const Gpu& gpu) {
   params.block_outputs = max_of(ceil_div(params.width, gpu.sm_count), kLinearTiles[0] >> gated);
   const int room = (gpu.shared_memory - 1024) / (kLinearWarps * kStageRowBytes);  // In rows.
   const int largest =
-      is_aligned
-          ? kLinearTiles[max_of(
-                first_from(kLinearTiles, room / TUNE("T_STAGES", 2) - input_rows + 1) - 1, 0)]
-          : kStridedTileRows;
+      is_aligned ? kLinearTiles[max_of(first_from(kLinearTiles, room / 2 - input_rows + 1) - 1, 0)]
+                 : kStridedTileRows;
   const int tiles = ceil_div(params.block_outputs, largest >> gated);
   params.tile_outputs = ceil_div(params.block_outputs, tiles);
   const int tile = first_from(kLinearTiles, params.tile_outputs << gated);
@@ -86,8 +84,7 @@ void launch(const LinearArguments& arguments, GpuStream& stream) {
   LinearParams params{.depth = int(in.input.sizes.back()),
                       .width = int(out.sizes.back()),
                       .is_gated = in.activation.data() != nullptr,
-                      .has_constant_weight = bool(TUNE("T_CONST", arguments.constant_weight)),
-                      .early = TUNE("T_EARLY", 0),
+                      .has_constant_weight = arguments.constant_weight,
                       .eps = float(in.eps),
                       .weight = in.weight.data,
                       .weight_row_stride = in.weight.stride(0),
@@ -107,8 +104,7 @@ void launch(const LinearArguments& arguments, GpuStream& stream) {
                  .kernel = kernel,
                  .grid = {ceil_div(params.width, params.block_outputs), 1},
                  .block = {kLinearThreads, 1},
-                 .shared_bytes = max_of(params.stages * kLinearWarps * params.stage_bytes,
-                                        TUNE("T_MIN", 0) << 10)},
+                 .shared_bytes = params.stages * kLinearWarps * params.stage_bytes},
                 &params);
 }
 

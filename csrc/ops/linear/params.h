@@ -33,7 +33,6 @@ struct LinearParams {
   int stages = 0;
   int stage_bytes = 0;  // A warp's: the tile of the weight, the input, and the norm's weight.
   bool is_gated = false, has_constant_weight = false;
-  int early = 0;
   Activation activation = Activation::kSilu;
   float eps = 0;
   const void* weight = nullptr;
