@@ -1,4 +1,4 @@
-"""A decode step of an unedited mini-sglang, on this library and on FlashInfer."""
+"""A decode step of an unedited mini-sglang on this library and on FlashInfer, and our example's."""
 
 import functools
 import importlib.util
@@ -6,6 +6,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from types import ModuleType
 
 import torch
 
@@ -14,7 +15,7 @@ from .harness import report
 from .harness.spec import Benchmark, Contender, NoData
 from .peers import flashinfer_modules
 from .peers.flashinfer_modules import CAUSAL_MASK, Module
-from .problems import mini_sglang
+from .problems import example_model, mini_sglang
 from .problems.mini_sglang import BATCHES, CONTEXTS, GRAPH, SAMPLINGS
 
 _ATTENTION = torch.bfloat16, torch.bfloat16, (128, 128)
@@ -32,9 +33,9 @@ NEEDS = {
 
 
 @functools.cache
-def _process(model: str, library: str) -> subprocess.CompletedProcess:
+def _process(module: ModuleType, *arguments: str) -> subprocess.CompletedProcess:
     """One engine serves all cells of its model, since starting it takes longer than they do."""
-    command = [sys.executable, "-m", mini_sglang.__name__, model, library]
+    command = [sys.executable, "-m", module.__name__, *arguments]
     root = Path(__file__).parents[1]
     process = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=300)
     if process.returncode:
@@ -42,21 +43,30 @@ def _process(model: str, library: str) -> subprocess.CompletedProcess:
     return process
 
 
-def contenders(model: str, batch: int, sampling: str = GRAPH) -> list[Contender]:
-    def samples(library: str) -> list[float]:
-        process = _process(model, library)
-        if process.returncode:
-            raise RuntimeError(process.stderr.strip().rpartition("\n")[2])
-        return json.loads(process.stdout.splitlines()[-1])[f"{batch} {sampling}"]
+def _samples(cell: str, module: ModuleType, *arguments: str) -> list[float]:
+    process = _process(module, *arguments)
+    if process.returncode:
+        raise RuntimeError(process.stderr.strip().rpartition("\n")[2])
+    return json.loads(process.stdout.splitlines()[-1])[cell]
 
+
+def contenders(model: str, batch: int, sampling: str = GRAPH) -> list[Contender]:
     def contender(library: str) -> Contender:
         packages = ["minisgl"] if library == "ours" else ["minisgl", library]
         reasons = [f"{p} is not installed" for p in packages if not importlib.util.find_spec(p)]
         reasons += [f"the engine runs batches of {BATCHES}"] * (batch not in BATCHES)
-        call = functools.partial(samples, library)
+        call = functools.partial(_samples, f"{batch} {sampling}", mini_sglang, model, library)
         return Contender(library, NoData(), lambda: call, next(iter(reasons), None), NEEDS[library])
 
     return [contender(library) for library in NEEDS]
+
+
+def whole_step(model: str, batch: int) -> list[Contender]:
+    """The model of six launches a layer, against the engine's graph on FlashInfer."""
+    call = functools.partial(_samples, f"{batch} {GRAPH}", example_model, model)
+    reason = None if importlib.util.find_spec("transformers") else "transformers is not installed"
+    _, peer = contenders(model, batch)
+    return [Contender("ours", NoData(), lambda: call, reason, NEEDS["ours"]), peer]
 
 
 def table(measured: report.Measured) -> str:
@@ -90,4 +100,11 @@ STEP = Benchmark(
     "engine",
 )
 STEP_GRAPH = Benchmark("engine_graph", "mini-sglang, a step's graph", _AXES, contenders, "engine")
-BENCHMARKS = [STEP, STEP_GRAPH]
+WHOLE_STEP = Benchmark(
+    "whole_step",
+    "A whole step with linear, against mini-sglang's",
+    _AXES | {"batch": list(example_model.BATCHES)},
+    whole_step,
+    "engine",
+)
+BENCHMARKS = [STEP, STEP_GRAPH, WHOLE_STEP]

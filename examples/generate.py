@@ -60,18 +60,13 @@ class Layer:
 
 
 class Model:
-    """A checkpoint from the hub or a folder, with caches for `batch` sequences of `capacity`."""
+    """Takes the weights out of transformers' model. Caches hold `batch` sequences of `capacity`."""
 
-    def __init__(self, name: str, device: str, capacity: int, batch: int = 1) -> None:
-        config = transformers.AutoConfig.from_pretrained(name)
-        check_supported(config)
-        dtype = torch.float16 if config.dtype == torch.float16 else torch.bfloat16
-        source = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    def __init__(self, source: nn.Module, device: str, capacity: int, batch: int = 1) -> None:
         body = source.requires_grad_(False).model
         # Layers move one at a time, so the device never holds two copies of all their weights.
         self.layers = [
-            Layer(body.layers.pop(0).to(device), batch, capacity)
-            for _ in range(config.num_hidden_layers)
+            Layer(body.layers.pop(0).to(device), batch, capacity) for _ in range(len(body.layers))
         ]
         source.to(device)
         self.embedding = body.embed_tokens.weight
@@ -93,7 +88,8 @@ class Model:
         return self.head(x[:, -1])
 
 
-def check_supported(config: transformers.PreTrainedConfig) -> None:
+def load(checkpoint: str) -> nn.Module:
+    config = transformers.AutoConfig.from_pretrained(checkpoint)
     if config.model_type not in ("llama", "qwen3"):
         raise ValueError(f"the model's type is {config.model_type!r}; expected llama or qwen3")
     for name, value, allowed in [
@@ -104,6 +100,8 @@ def check_supported(config: transformers.PreTrainedConfig) -> None:
     ]:
         if value not in allowed:
             raise ValueError(f"the model's {name} is {value!r}; expected one of {allowed}")
+    dtype = torch.float16 if config.dtype == torch.float16 else torch.bfloat16
+    return transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=dtype)
 
 
 def generate(
@@ -157,7 +155,7 @@ def main(arguments: list[str] | None = None) -> None:
         prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
     else:
         prompt = tokenizer.encode(options.prompt)
-    model = Model(options.model, options.device, len(prompt) + options.tokens)
+    model = Model(load(options.model), options.device, len(prompt) + options.tokens)
 
     streamer, times = transformers.TextStreamer(tokenizer), []
     for token in generate(model, prompt, options.tokens, options.temperature, options.top_p):

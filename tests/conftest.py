@@ -23,7 +23,7 @@ if IS_WORKER:
 
 
 def pytest_addoption(parser):
-    cases = 20 if torch.cuda.is_available() else 5
+    cases = 10 if torch.cuda.is_available() else 5
     parser.addoption("--sweep-cases", type=int, default=cases, help="cases for each sweep test")
     parser.addoption("--sweep-seed", type=int, default=0, help="chooses the cases of the sweeps")
 

@@ -71,14 +71,18 @@ def step_seconds(llm: Any, prompts: list[list[int]], **sampling: Any) -> list[fl
     return [(end - start) / STEPS_PER_SAMPLE for start, end in itertools.pairwise(marks)]
 
 
+def replay_seconds(graph: torch.cuda.CUDAGraph) -> list[float]:
+    torch.cuda.synchronize()
+    timer = EventTimer(graph.replay, None)
+    for _ in range(SAMPLES):
+        timer.sample()
+    return [milliseconds / 1e3 for milliseconds in timer.collect()]
+
+
 def graph_seconds(llm: Any, batch: int) -> list[float]:
     """Replays the last step, whose metadata is still in the graph's buffers."""
     runner = llm.engine.graph_runner
-    torch.cuda.synchronize()
-    timer = EventTimer(runner.graph_map[batch].replay, None)
-    for _ in range(SAMPLES):
-        timer.sample()
-    seconds = [milliseconds / 1e3 for milliseconds in timer.collect()]
+    seconds = replay_seconds(runner.graph_map[batch])
     if not runner.buffer.logits[:batch].isfinite().all():
         raise RuntimeError(f"the logits of a batch of {batch} are not finite")
     return seconds

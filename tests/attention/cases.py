@@ -153,7 +153,8 @@ KERNEL_PATHS = {
     "batch stream-K padding": batch(
         Batch, SHORT, Batch.padded_between_keys, FEW_SMS_STREAM_K, max_q_len=1, kv="padded ends"
     ),
-    "batch prepass": batch(Batch, LONG, plan=HOPPER, variant=FP8_KV),
+    "batch widening": batch(Batch, LONG, plan=HOPPER, variant=FP8_KV),
+    "batch prepass": batch(Batch, LONG, plan=HOPPER, variant=FP8_KV, kv="ragged"),
     "mla warp": batch(Mla, SHORT, batch_arguments, WARP),
     "mla hopper tma": batch(Mla, SHORT, batch_arguments, HOPPER),
     "mla hopper cp.async": batch(Mla, [(5, 200), (1, 70)], plan=HOPPER, page_size=3),

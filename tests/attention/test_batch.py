@@ -190,6 +190,22 @@ def test_types_and_head_dims(target, variant, options):
     Batch(target, [(150, 200)] * 2, variant=variant, q="4-D", kv="padded ends", **options).check()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "variant, mask",
+    [
+        (Variant(F16, E4M3, 80), None),
+        (Variant(F16, E4M3, 256), None),
+        (Variant(F16, E4M3), "flat"),
+    ],
+    ids=str,
+)
+def test_each_tile_size_of_a_widened_fp8_cache_on_hopper(variant, mask):
+    for options in {"page_size": 64}, {"kv": "list", "page_size": 3}, {"window_left": 150}:
+        problem = Batch("hopper", [*MIXED, (300, 700)], variant=variant, causal=True, **options)
+        (problem.masked(mask) if mask else problem).check()
+
+
 def spread(x, order):
     """`x` with gaps, and with its leading axes in memory in `order`, from the innermost."""
     strides, extent = [1] * x.dim(), x.shape[-1]

@@ -62,7 +62,7 @@ OPTIONS = {
 PREFILL_OPTIONS = {
     "causal": lambda p: {"causal": True},
     "causal window": lambda p: {"causal": True, "window_left": 64},
-    "right window": lambda p: {"window_right": 1},
+    "right window": lambda p: {"window_right": 1 if p.queries > 2 else 0},
     "mask and right window": lambda p: {"custom_mask": p.mask(), "causal": True, "window_right": 1},
     "causal alibi": lambda p: ALIBI | {"causal": True},
     "causal rope": lambda p: ROPE | {"causal": True},

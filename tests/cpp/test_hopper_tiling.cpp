@@ -8,14 +8,14 @@
 using namespace flashinfer_lite;
 
 void check_tiling(AttentionVariant variant) {
-  CASE(int(variant.q), variant.qk_dim(), variant.v_dim(), variant.modifiers);
+  CASE(int(variant.q), variant.qk_dim(), variant.v_dim(), variant.modifiers, variant.widens);
   const HopperTiling tiling = hopper_tiling(variant);
   CHECK(kHopperStages >= 2 && tiling.shared_bytes() <= kHopperSharedMemory);
   CHECK(tiling.qk_bytes >= variant.qk_dim() * bytes_of(variant.q));
   CHECK(tiling.value_bytes >= variant.v_dim() * 2);
   // The swizzle repeats every 8 rows, and a block of a pair loads half of each panel.
   CHECK(tiling.qk_bytes % kPanelBytes == 0 && tiling.value_bytes % kPanelBytes == 0);
-  CHECK(tiling.tile_keys % 16 == 0);
+  CHECK(tiling.tile_keys % 16 == 0 && tiling.tile_keys >= 48);
   CHECK(tiling.keys_offset() % (8 * kPanelBytes) == 0);
   CHECK(tiling.values_offset() % (8 * kPanelBytes) == 0);
 }
@@ -44,6 +44,12 @@ int main() {
         check_tiling(attention_variant(type, type, dim, dim, false, modifiers));
       }
       check_tiling(attention_variant(type, type, 192, 128, false, modifiers));
+      for (int dim = kVectorBytes; dim <= 256; dim += kVectorBytes) {
+        auto variant =
+            attention_variant(type, is_fp8(type) ? type : DType::kE4M3, dim, dim, false, modifiers);
+        variant.widens = true;
+        check_tiling(variant);
+      }
     }
   }
   for (int workers = 1; workers <= 140; ++workers) {

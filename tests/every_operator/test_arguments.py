@@ -379,7 +379,8 @@ def test_every_tensor_is_checked_for_its_kind_and_device(device, name):
     call, elsewhere = CALLS[name](device), "cpu" if device == "cuda" else "meta"
     required = inspect.signature(call.function).parameters
     for argument, x in call.tensors.items():
-        assert_refused(call.copy(), {argument: x.to(elsewhere)}, argument, elsewhere)
+        if len(call.tensors) > 1 or device == "cpu":  # A lone tensor chooses the call's device.
+            assert_refused(call.copy(), {argument: x.to(elsewhere)}, argument, elsewhere)
         annotation = str(required[argument].annotation)
         shown = "int" if "tuple" in annotation else "list"  # A list may stand for a pair.
         assert_refused(call.copy(), {argument: [1, 2]}, argument, shown)

@@ -38,7 +38,7 @@ def check_logits(folder, device):
     """A prompt of many rows, a chunk of few, and then single tokens, for two sequences."""
     tokens, chunks = torch.randint(1000, (2, 50), device=device), [36, 6, *[1] * 8]
     positions = torch.arange(50, device=device).expand(2, -1)
-    model = generate.Model(folder, device, capacity=50, batch=2)
+    model = generate.Model(generate.load(folder), device, capacity=50, batch=2)
     ours = torch.stack([*map(model, tokens.split(chunks, 1), positions.split(chunks, 1))], 1)
     with torch.no_grad():
         load = transformers.AutoModelForCausalLM.from_pretrained
@@ -61,7 +61,8 @@ def test_other_kinds_of_checkpoint(name, tmp_path):
 
 
 def test_generation_follows_the_logits_and_stops_at_an_end_token(device, tmp_path):
-    model = generate.Model(save_random(tmp_path, *MODELS["qwen3"]), device, capacity=20)
+    source = generate.load(save_random(tmp_path, *MODELS["qwen3"]))
+    model = generate.Model(source, device, capacity=20)
     prompt, expected = [5, 6, 7], []
     tokens, positions = torch.tensor([prompt], device=device), torch.arange(3, device=device)[None]
     for _ in range(17):
@@ -86,7 +87,7 @@ def test_generation_follows_the_logits_and_stops_at_an_end_token(device, tmp_pat
 def test_other_models_are_refused(tmp_path, kind, options, word):
     transformers.AutoConfig.for_model(kind, **options).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=f"{word}.*; expected"):
-        generate.Model(str(tmp_path), "cpu", 8)
+        generate.load(str(tmp_path))
 
 
 def test_a_real_model_gives_the_greedy_text_of_transformers(capsys):

@@ -176,7 +176,7 @@ def test_export_with_dynamic_lengths(device, strict):
     example = layer_inputs(device, 5, 40)
     program = torch.export.export(layer, example, dynamic_shapes=shapes, strict=strict)
     assert_like_eager(program.module(), layer, layer_inputs(device, 37, 300))
-    if not strict:
+    if not strict and device == "cpu":  # This is slow, and nothing in it depends on the device.
         assert_like_eager(program.run_decompositions().module(), layer, layer_inputs(device, 3, 7))
 
 
