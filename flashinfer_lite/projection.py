@@ -38,7 +38,7 @@ def linear(
         out: Receives the result. It may be `residual`.
         enable_pdl: False turns off programmatic dependent launch, which is on where it exists.
         constant_weight: Promises that no kernel which may still be running writes `weight`, as
-            holds for a loaded model. The kernel then reads it while the previous one still runs.
+            holds for a loaded model. The kernel then reads it while earlier ones still run.
     """
     binding = _dispatch if is_dynamo_compiling() else _native
     return binding.linear(

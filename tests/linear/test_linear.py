@@ -160,8 +160,9 @@ def test_bad_arguments(device, rows):
 def test_many_rows_ignore_torchs_settings_and_give_no_gradient(device, form):
     call = Call(fl.linear, projection(device, (3, 12), 64, 40, **form))
     expected = [check(call.arguments).clone()]
+    # These share the tensors' memory, since cuBLAS chooses its kernel by their alignment.
     for name in call.tensors.keys() & {"weight", "bias", "norm_weight"}:
-        call.arguments[name] = torch.nn.Parameter(call.arguments[name].clone())
+        call.arguments[name] = torch.nn.Parameter(call.arguments[name])
     for setting, context in (SETTINGS | {"autocast": lambda: torch.autocast(device, BF16)}).items():
         with context():
             result = fl.linear(**call.arguments)
