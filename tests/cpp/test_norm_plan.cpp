@@ -93,6 +93,7 @@ struct RecordedMerge final : Call, GpuStream {
     shape = given;
     params = *static_cast<const MergeParams*>(argument);
   }
+  void run_composite(std::initializer_list<Result>) override { CHECK(false); }
   void* allocate_scratch(int64_t) override { return nullptr; }
   TensorMap encode_tensor_map(const TensorMapShape&) override { return {}; }
   Fault* fault_report() override { return nullptr; }
