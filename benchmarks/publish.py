@@ -14,9 +14,10 @@ PAGE = Path(__file__).parents[1] / "docs/performance.md"
 # Each plot's function, and the benchmarks that it shows.
 PLOTS = {
     plots.headline: [
+        *("decode_layer", "engine_step", "sampling"),
         *("decode", "paged_decode", "mla"),
-        *("prefill", "paged_prefill", "paged_prefill_fp8"),
-        *("norm", "host_attention", "model_next_token"),
+        *("prefill", "paged_prefill", "norm"),
+        *("rope_append", "host_attention", "model_next_token"),
     ],
     plots.decode: ["decode"],
     plots.paged_decode: ["paged_decode"],
