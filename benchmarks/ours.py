@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 import flashinfer_lite
-from flashinfer_lite.jit import model_config, prebuild
+from flashinfer_lite.jit import prebuild
 
 from .harness.spec import Call, Contender
 from .problems.attention import Attention
@@ -128,8 +128,7 @@ def decode_layer(problem: DecodeLayer) -> Contender:
 def serving_needs() -> tuple:
     """What an engine may call for a dense bf16 model with a paged cache, at head dim 128."""
     operators = tuple(sorted(set(prebuild.OPERATORS) - {"attention", "mla", "merge"}))
-    selection = prebuild.Selection((), operators, ("bfloat16",))
-    return _build, *(each for each in model_config.with_float32_logits(selection) if each.operators)
+    return _build, prebuild.Selection((), operators, ("bfloat16",))
 
 
 def sampling(problem: SamplingProblem) -> Contender:

@@ -208,6 +208,56 @@ def _check_q_len(q_len_per_req: int) -> None:
         raise ValueError(f"q_len_per_req is {q_len_per_req}; expected 1 or more")
 
 
+def xqa_batch_decode_with_kv_cache(
+    query: Tensor,
+    kv_cache: PagedCache,
+    workspace_buffer: Tensor | None,
+    block_tables: Tensor,
+    seq_lens: Tensor,
+    max_seq_len: int,
+    bmm1_scale: Scale = 1.0,
+    bmm2_scale: Scale = 1.0,
+    window_left: int = -1,
+    out: Tensor | None = None,
+    sinks: Tensor | None = None,
+    kv_layout: str = "NHD",
+    enable_pdl: bool | None = None,
+    q_len_per_req: int = 1,
+    o_scale: Scale | None = 1.0,
+    mask: Tensor | None = None,
+    kv_cache_sf: None = None,
+    q_cu_seq_lens: Tensor | None = None,
+) -> Tensor:
+    """`trtllm_batch_decode_with_kv_cache`, with the NHD layout by default.
+
+    Args:
+        q_len_per_req: The rows of each request, or with `q_cu_seq_lens` a hint of the most.
+        q_cu_seq_lens: `[B + 1]`, the row of `query` at which each request starts.
+        out: Has the shape of `query`, or that of the result.
+
+    Returns:
+        `out`, or a new tensor. That has the shape of `query`, except that it is
+        `[B, q_len_per_req, Hq, D]` for several rows a request and no `q_cu_seq_lens`.
+    """
+    rows = out
+    if isinstance(out, Tensor) and out.dim() == 4 and out.is_contiguous():
+        rows = out.flatten(0, 1)
+    is_ragged = q_cu_seq_lens is not None
+    result: Any = trtllm_batch_decode_with_kv_cache(
+        query, kv_cache, workspace_buffer, block_tables, seq_lens, max_seq_len, bmm1_scale,
+        bmm2_scale, window_left, rows, sinks=sinks, kv_layout=kv_layout, enable_pdl=enable_pdl,
+        q_len_per_req=q_len_per_req, o_scale=o_scale, mask=mask, kv_cache_sf=kv_cache_sf,
+        max_q_len=q_len_per_req if is_ragged else None, cum_seq_lens_q=q_cu_seq_lens,
+    )  # fmt: skip
+    if out is not None:
+        return out
+    return (
+        result
+        if is_ragged or q_len_per_req in (1, None)
+        else result.unflatten(0, (-1, q_len_per_req))
+    )
+
+
 class BatchDecodeWithPagedKVCacheWrapper(AttentionWrapper):
     """Decode over a page list: `plan` once for each step, and `run` for each layer.
 
@@ -377,56 +427,6 @@ class CUDAGraphBatchDecodeWithPagedKVCacheWrapper(BatchDecodeWithPagedKVCacheWra
     ) -> None:
         buffers = indptr_buffer, indices_buffer, last_page_len_buffer
         super().__init__(workspace_buffer, kv_layout, True, use_tensor_cores, *buffers)
-
-
-def xqa_batch_decode_with_kv_cache(
-    query: Tensor,
-    kv_cache: PagedCache,
-    workspace_buffer: Tensor | None,
-    block_tables: Tensor,
-    seq_lens: Tensor,
-    max_seq_len: int,
-    bmm1_scale: Scale = 1.0,
-    bmm2_scale: Scale = 1.0,
-    window_left: int = -1,
-    out: Tensor | None = None,
-    sinks: Tensor | None = None,
-    kv_layout: str = "NHD",
-    enable_pdl: bool | None = None,
-    q_len_per_req: int = 1,
-    o_scale: Scale | None = 1.0,
-    mask: Tensor | None = None,
-    kv_cache_sf: None = None,
-    q_cu_seq_lens: Tensor | None = None,
-) -> Tensor:
-    """`trtllm_batch_decode_with_kv_cache`, with the NHD layout by default.
-
-    Args:
-        q_len_per_req: The rows of each request, or with `q_cu_seq_lens` a hint of the most.
-        q_cu_seq_lens: `[B + 1]`, the row of `query` at which each request starts.
-        out: Has the shape of `query`, or that of the result.
-
-    Returns:
-        `out`, or a new tensor. That has the shape of `query`, except that it is
-        `[B, q_len_per_req, Hq, D]` for several rows a request and no `q_cu_seq_lens`.
-    """
-    rows = out
-    if isinstance(out, Tensor) and out.dim() == 4 and out.is_contiguous():
-        rows = out.flatten(0, 1)
-    is_ragged = q_cu_seq_lens is not None
-    result: Any = trtllm_batch_decode_with_kv_cache(
-        query, kv_cache, workspace_buffer, block_tables, seq_lens, max_seq_len, bmm1_scale,
-        bmm2_scale, window_left, rows, sinks=sinks, kv_layout=kv_layout, enable_pdl=enable_pdl,
-        q_len_per_req=q_len_per_req, o_scale=o_scale, mask=mask, kv_cache_sf=kv_cache_sf,
-        max_q_len=q_len_per_req if is_ragged else None, cum_seq_lens_q=q_cu_seq_lens,
-    )  # fmt: skip
-    if out is not None:
-        return out
-    return (
-        result
-        if is_ragged or q_len_per_req in (1, None)
-        else result.unflatten(0, (-1, q_len_per_req))
-    )
 
 
 def fast_decode_plan(

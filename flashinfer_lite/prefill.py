@@ -271,6 +271,77 @@ def fmha_v2_prefill_deepseek(
     return (out, lse) if return_lse else out
 
 
+def trtllm_ragged_attention_deepseek(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    workspace_buffer: Tensor | None,
+    seq_lens: Tensor,
+    max_q_len: int,
+    max_kv_len: int,
+    bmm1_scale: Scale,
+    bmm2_scale: Scale,
+    o_sf_scale: float | None,
+    batch_size: int,
+    window_left: int,
+    cum_seq_lens_q: Tensor,
+    cum_seq_lens_kv: Tensor,
+    enable_pdl: bool | None,
+    is_causal: bool,
+    return_lse: bool,
+    attention_sinks: Tensor | None = None,
+    skip_softmax_threshold_scale_factor: None = None,
+    out: Tensor | None = None,
+    lse: Tensor | None = None,
+    sage_attn_sfs: tuple[None, ...] = (None, None, None, None),
+    num_elts_per_sage_attn_blk: tuple[int, ...] = (0, 0, 0, 0),
+    backend: str = "trtllm-gen",
+    q_seq_lens_cpu: Tensor | None = None,
+    kv_seq_lens_cpu: Tensor | None = None,
+    use_fp16_softmax: bool | None = None,
+    uses_spcompress: bool | None = None,
+    skip_all_rows_active_check: bool = True,
+) -> Result:
+    """`batch_attention` of ragged queries and keys, at DeepSeek's head dims or any others.
+
+    Empty requests need no notice, so the host copies of the lengths and the check of rows have no
+    effect. Nor have the workspace, `max_kv_len`, `backend` and `use_fp16_softmax`. SageAttention's
+    scales and the options for sparsity raise.
+
+    Args:
+        query: `[T, Hq, D]`, fp16, bf16 or fp8.
+        key: `[total, Hkv, D]`.
+        value: `[total, Hkv, Dv]`.
+        seq_lens: `[B]`, how many keys of its span each request has.
+        max_q_len: The most rows of a request, a hint.
+        bmm1_scale: The whole scale of the logits: `1 / sqrt(D)` is not implied.
+        bmm2_scale: Multiplies the output.
+        o_sf_scale: Any number. It applies to an FP4 output, which this function never has.
+        batch_size: B. The tensors with an entry for each request may be longer.
+        cum_seq_lens_q: `[B + 1]`, the row of `query` at which each request starts.
+        cum_seq_lens_kv: `[B + 1]`, the same for `key` and `value`.
+    """
+    if skip_softmax_threshold_scale_factor is not None or uses_spcompress:
+        refuse_among(trtllm_ragged_attention_deepseek, locals())
+    for scale in sage_attn_sfs if isinstance(sage_attn_sfs, tuple | list) else [sage_attn_sfs]:
+        if scale is not None:
+            refuse(sage_attn_sfs=scale)
+    if not isinstance(o_sf_scale, float | int | None):
+        raise TypeError(f"o_sf_scale is {shown(o_sf_scale)}; expected a float")
+    check_count("batch_size", batch_size)
+    seq_lens = first_requests("seq_lens", seq_lens, batch_size)
+    if seq_lens.numel() != batch_size:
+        raise ValueError(f"seq_lens is {shown(seq_lens)}; expected {batch_size}, for batch_size")
+    binding = _dispatch if is_dynamo_compiling() else _native
+    return binding.batch_attention(
+        query, key, value, attention_sinks, return_lse, out, lse, enable_pdl,
+        q_indptr=first_requests("cum_seq_lens_q", cum_seq_lens_q, batch_size + 1),
+        kv_indptr=first_requests("cum_seq_lens_kv", cum_seq_lens_kv, batch_size + 1),
+        kv_lens=seq_lens, max_q_len=max_q_len, causal=is_causal, window_left=window_left,
+        sm_scale=bmm1_scale, v_scale=bmm2_scale,
+    )  # fmt: skip
+
+
 class BatchPrefillWithPagedKVCacheWrapper(AttentionWrapper):
     """Ragged queries over a page list: `plan` once for each step, and `run` for each layer.
 
@@ -619,74 +690,3 @@ def _run_and_convert_lse(
     result = result if base == "log2" else result * LN2
     lse = result.contiguous() if lse is None else lse.copy_(result)
     return (out, lse) if return_lse else out
-
-
-def trtllm_ragged_attention_deepseek(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    workspace_buffer: Tensor | None,
-    seq_lens: Tensor,
-    max_q_len: int,
-    max_kv_len: int,
-    bmm1_scale: Scale,
-    bmm2_scale: Scale,
-    o_sf_scale: float | None,
-    batch_size: int,
-    window_left: int,
-    cum_seq_lens_q: Tensor,
-    cum_seq_lens_kv: Tensor,
-    enable_pdl: bool | None,
-    is_causal: bool,
-    return_lse: bool,
-    attention_sinks: Tensor | None = None,
-    skip_softmax_threshold_scale_factor: None = None,
-    out: Tensor | None = None,
-    lse: Tensor | None = None,
-    sage_attn_sfs: tuple[None, ...] = (None, None, None, None),
-    num_elts_per_sage_attn_blk: tuple[int, ...] = (0, 0, 0, 0),
-    backend: str = "trtllm-gen",
-    q_seq_lens_cpu: Tensor | None = None,
-    kv_seq_lens_cpu: Tensor | None = None,
-    use_fp16_softmax: bool | None = None,
-    uses_spcompress: bool | None = None,
-    skip_all_rows_active_check: bool = True,
-) -> Result:
-    """`batch_attention` of ragged queries and keys, at DeepSeek's head dims or any others.
-
-    Empty requests need no notice, so the host copies of the lengths and the check of rows have no
-    effect. Nor have the workspace, `max_kv_len`, `backend` and `use_fp16_softmax`. SageAttention's
-    scales and the options for sparsity raise.
-
-    Args:
-        query: `[T, Hq, D]`, fp16, bf16 or fp8.
-        key: `[total, Hkv, D]`.
-        value: `[total, Hkv, Dv]`.
-        seq_lens: `[B]`, how many keys of its span each request has.
-        max_q_len: The most rows of a request, a hint.
-        bmm1_scale: The whole scale of the logits: `1 / sqrt(D)` is not implied.
-        bmm2_scale: Multiplies the output.
-        o_sf_scale: Any number. It applies to an FP4 output, which this function never has.
-        batch_size: B. The tensors with an entry for each request may be longer.
-        cum_seq_lens_q: `[B + 1]`, the row of `query` at which each request starts.
-        cum_seq_lens_kv: `[B + 1]`, the same for `key` and `value`.
-    """
-    if skip_softmax_threshold_scale_factor is not None or uses_spcompress:
-        refuse_among(trtllm_ragged_attention_deepseek, locals())
-    for scale in sage_attn_sfs if isinstance(sage_attn_sfs, tuple | list) else [sage_attn_sfs]:
-        if scale is not None:
-            refuse(sage_attn_sfs=scale)
-    if not isinstance(o_sf_scale, float | int | None):
-        raise TypeError(f"o_sf_scale is {shown(o_sf_scale)}; expected a float")
-    check_count("batch_size", batch_size)
-    seq_lens = first_requests("seq_lens", seq_lens, batch_size)
-    if seq_lens.numel() != batch_size:
-        raise ValueError(f"seq_lens is {shown(seq_lens)}; expected {batch_size}, for batch_size")
-    binding = _dispatch if is_dynamo_compiling() else _native
-    return binding.batch_attention(
-        query, key, value, attention_sinks, return_lse, out, lse, enable_pdl,
-        q_indptr=first_requests("cum_seq_lens_q", cum_seq_lens_q, batch_size + 1),
-        kv_indptr=first_requests("cum_seq_lens_kv", cum_seq_lens_kv, batch_size + 1),
-        kv_lens=seq_lens, max_q_len=max_q_len, causal=is_causal, window_left=window_left,
-        sm_scale=bmm1_scale, v_scale=bmm2_scale,
-    )  # fmt: skip

@@ -22,7 +22,8 @@ MLA_WIDTHS = (512, 64)
 LLAMA31 = {"rope_scale": 8, "rope_theta": 5e5, "is_llama31": True}
 
 
-def _worst(*pairs: tuple[Tensor, Tensor]) -> float:
+def worst_error(*pairs: tuple[Tensor, Tensor]) -> float:
+    """Unlike Python's `max`, torch's keeps a NaN."""
     return torch.tensor([relative_error(*pair) for pair in pairs]).max().item()
 
 
@@ -177,7 +178,7 @@ class Projected:
         pairs = [*zip(results, (q, k), strict=True)] if self.rotates else []
         for cache, x in [(t.k_cache, k), (t.v_cache, v)] if self.stores else []:
             pairs.append((cache.flatten(0, 1).float()[t.slots], x))
-        return _worst(*pairs)
+        return worst_error(*pairs)
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from ..harness.measure import relative_error
 from ..harness.spec import Call
 from .attention import Attention
 from .batch import Batch, decoding
-from .layer import BF16, PAGE_SIZE, rope_table
+from .layer import BF16, PAGE_SIZE, rope_table, worst_error
 
 HEAD_DIM = 128
 
@@ -147,7 +147,6 @@ class DecodeLayer:
         mixed = torch.cat([out for out, _ in mixed]).flatten(1)
         hidden = reference.linear(mixed, t.output, residual=hidden)
         inner = reference.linear(hidden, t.gate_up, norm_weight=t.mlp_norm, activation="silu")
-        errors = [relative_error(sum(call()), reference.linear(inner, t.down, residual=hidden))]
-        for cache, new in zip(t.caches, (k, v), strict=True):
-            errors.append(relative_error(cache.flatten(0, 1)[t.slots], new))
-        return torch.tensor(errors).max().item()
+        result = sum(call()), reference.linear(inner, t.down, residual=hidden)
+        stored = [cache.flatten(0, 1)[t.slots] for cache in t.caches]
+        return worst_error(result, *zip(stored, (k, v), strict=True))
