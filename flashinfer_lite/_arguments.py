@@ -19,12 +19,11 @@ _INT32 = torch.int32
 # The unsupported options that are not annotated as None, with the value that leaves each off.
 _OFF = {
     **dict.fromkeys(["enable_block_sparse_attention", "uses_spcompress", "skip_softmax"], False),
-    **dict.fromkeys(["disable_split_kv", "use_token_head_sf", "v_sf_swizzled"], False),
+    **dict.fromkeys(["use_token_head_sf", "v_sf_swizzled"], False),
     **dict.fromkeys(["cp_rank", "sparse_top_k", "token_pos_in_items_len"], 0),
     "use_profiler": False,
     "uses_shared_paged_kv_idx": True,
     "cp_world": 1,
-    "fixed_split_size": -1,
     "output_scale": "none",
 }
 

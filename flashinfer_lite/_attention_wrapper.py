@@ -31,9 +31,14 @@ class AttentionWrapper(Wrapper):
     run: Callable
 
     def __init__(
-        self, workspace: Tensor, kv_layout: str, use_cuda_graph: bool, **buffers: Tensor | None
+        self,
+        workspace: Tensor,
+        kv_layout: str,
+        use_cuda_graph: bool,
+        invariant: bool,
+        **buffers: Tensor | None,
     ) -> None:
-        super().__init__(workspace, use_cuda_graph, **buffers)
+        super().__init__(workspace, use_cuda_graph, invariant, **buffers)
         if kv_layout not in ("NHD", "HND"):
             raise ValueError(f"kv_layout is {shown(kv_layout)}; expected 'NHD' or 'HND'")
         self._kv_layout = kv_layout

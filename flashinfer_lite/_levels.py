@@ -23,7 +23,9 @@ class Level(AttentionWrapper):
     """
 
     def __init__(self, workspace: Tensor, kv_layout: str, graph: bool, *buffers: Tensor) -> None:
-        super().__init__(workspace, kv_layout, graph, **dict(zip(METADATA, buffers, strict=False)))
+        super().__init__(
+            workspace, kv_layout, graph, False, **dict(zip(METADATA, buffers, strict=False))
+        )
         self._require_buffers(*METADATA)
         self._pending: tuple = ()
         self._has_hint = False

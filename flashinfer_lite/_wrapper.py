@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling, is_exporting
 
 from . import _dispatch, _native
-from ._arguments import Result, check_flag, check_tensor, shown
+from ._arguments import Result, check_count, check_flag, check_tensor, shown
 from ._torch_private import copy_all
 
 # A plan may fill just the start of these buffers.
@@ -46,10 +46,14 @@ class Wrapper:
     _operator: str
     _backend = "auto"  # Engines set FlashInfer's attribute of this name. It has no effect.
 
-    def __init__(self, workspace: Tensor, use_cuda_graph: bool, **buffers: Tensor | None) -> None:
+    def __init__(
+        self, workspace: Tensor, use_cuda_graph: bool, invariant: bool, **buffers: Tensor | None
+    ) -> None:
         check_tensor("float_workspace_buffer", workspace)
         check_flag("use_cuda_graph", use_cuda_graph)
+        check_flag("batch_invariant", invariant)
         self.device = workspace.device
+        self._is_always_invariant = bool(invariant)
         # Engines hand this from one of FlashInfer's wrappers to another. Nothing here reads it.
         self._int_workspace_buffer = workspace.new_empty(0, dtype=torch.uint8)
         self.is_cuda_graph_enabled = use_cuda_graph
@@ -78,6 +82,22 @@ class Wrapper:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         _wrappers.add(self)
+
+    def _is_invariant(
+        self, batch_invariant: bool, fixed_split_size: Any = None, disable_split_kv: bool = False
+    ) -> bool:
+        """Whether the constructor or these arguments of `plan` ask for batch invariance.
+
+        FlashInfer's callers ask by fixing the size of a split, or by forbidding splits.
+        """
+        if batch_invariant is disable_split_kv is False and fixed_split_size is None:
+            return self._is_always_invariant
+        check_flag("batch_invariant", batch_invariant)
+        check_flag("disable_split_kv", disable_split_kv)
+        if fixed_split_size is not None:
+            check_count("fixed_split_size", fixed_split_size)
+        is_asked = batch_invariant or disable_split_kv or (fixed_split_size or 0) > 0
+        return bool(self._is_always_invariant or is_asked)
 
     def _current_plan(self) -> Plan:
         if self._planned is None:

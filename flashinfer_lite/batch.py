@@ -22,6 +22,7 @@ def batch_attention(
     kv_starts: Tensor | None = None,
     kv_ends: Tensor | None = None,
     kv_pad_counts: Tensor | None = None,
+    shared_prefix_len: Tensor | None = None,
     kv_layout: str = "NHD",
     pos_encoding_mode: str = "NONE",
     causal: bool = False,
@@ -46,6 +47,7 @@ def batch_attention(
     out: Tensor | None = None,
     lse: Tensor | None = None,
     enable_pdl: bool | None = None,
+    batch_invariant: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention of B requests, each with its own M queries and N keys, with no planning step.
 
@@ -81,6 +83,9 @@ def batch_attention(
         kv_ends: `[B]`, one past each request's last key in a padded k.
         kv_pad_counts: `[B, N + 1]`, for a padded k with padding between real keys: entry j counts
             the padding in the slots before j. No query sees such a key, but it keeps its position.
+        shared_prefix_len: One element, for a paged k. It promises that so many leading keys of
+            every request lie in the first request's pages, which are then read once for all. The
+            tables and lengths still describe every key, so this is a hint, and 0 means none.
         kv_layout: "NHD", or "HND" if the heads of k and v come before their keys.
         pos_encoding_mode: "NONE", "ROPE_LLAMA" (rotates q and k on the fly) or "ALIBI".
         causal: Attend to keys j <= p only.
@@ -109,6 +114,9 @@ def batch_attention(
         out: A contiguous tensor to receive the output.
         lse: A contiguous tensor to receive the log-sum-exp, whatever `return_lse` says.
         enable_pdl: False turns off programmatic dependent launch, which is on where it exists.
+        batch_invariant: Make a row's bits depend on its own q, keys and options only: not on the
+            batch, the form of k and v, or whether the row is prefilled or decoded. Keys are then
+            never split, which slows long decodes in small batches.
 
     Returns:
         The output `[..., Hq, Dv]`, with q's leading axes; with `return_lse`, that and the base-2
@@ -116,13 +124,14 @@ def batch_attention(
     """
     # CPython takes three times as long over a call with more than 30 arguments as over two tuples.
     requests = (
-        q, k, v, sinks, return_lse, out, lse, enable_pdl, q_indptr, max_q_len, block_tables,
-        kv_lens, causal, kv_indptr, page_indices, last_page_len, kv_starts, kv_ends, kv_pad_counts,
+        q, k, v, sinks, return_lse, out, lse, enable_pdl, batch_invariant, q_indptr, max_q_len,
+        block_tables, kv_lens, causal, kv_indptr, page_indices, last_page_len, kv_starts, kv_ends,
+        kv_pad_counts,
     )  # fmt: skip
     options = (
         kv_layout, pos_encoding_mode, window_left, window_right, alibi_slopes, logits_soft_cap,
         sm_scale, rope_scale, rope_theta, q_scale, k_scale, v_scale, o_scale, custom_mask,
-        packed_custom_mask, mask_indptr, tree_mask, o_dtype,
+        packed_custom_mask, mask_indptr, tree_mask, o_dtype, shared_prefix_len,
     )  # fmt: skip
     binding = _dispatch if is_dynamo_compiling() else _native
     return binding.batch_attention(*requests + options)

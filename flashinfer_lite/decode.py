@@ -56,6 +56,7 @@ def single_decode_with_kv_cache(
     window_right: int = -1,
     alibi_slopes: Tensor | None = None,
     enable_pdl: bool | None = None,
+    batch_invariant: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention of one query token, at position N - 1, over N cached keys.
 
@@ -84,15 +85,16 @@ def single_decode_with_kv_cache(
         window_right: As in prefill. No key lies to the right of this query, so it hides none.
         alibi_slopes: Float32 `[Hq]`. It turns ALiBi on, with these slopes.
         enable_pdl: False turns off programmatic dependent launch, which is on where it exists.
+        batch_invariant: Give each row the bits that it has in any other call with this option.
 
     Returns:
         The output `[Hq, D]`; with `return_lse`, that and the base-2 float32 log-sum-exp `[Hq]`.
     """
     binding = _dispatch if is_dynamo_compiling() else _native
     return binding.decode(
-        q, k, v, sinks, return_lse, out, lse, enable_pdl, kv_layout, pos_encoding_mode, window_left,
-        window_right, alibi_slopes, logits_soft_cap, sm_scale, rope_scale, rope_theta, kv_len,
-        k_scale, v_scale, q_scale,
+        q, k, v, sinks, return_lse, out, lse, enable_pdl, batch_invariant, kv_layout,
+        pos_encoding_mode, window_left, window_right, alibi_slopes, logits_soft_cap, sm_scale,
+        rope_scale, rope_theta, kv_len, k_scale, v_scale, q_scale,
     )  # fmt: skip
 
 
@@ -135,6 +137,8 @@ def trtllm_batch_decode_with_kv_cache(
     request_order_plan: Any = None,
     sparse_top_k: int = 0,
     length_aware_schedule: bool = False,
+    *,
+    batch_invariant: bool = False,
 ) -> Result:
     """Causal `batch_attention` over a block table, for one or a few new tokens of each request.
 
@@ -195,8 +199,8 @@ def trtllm_batch_decode_with_kv_cache(
     sm_scale, q_scale = (bmm1_scale, None) if bmm1_scale_log2 is None else (bmm1_scale_log2, LN2)
     binding = _dispatch if is_dynamo_compiling() else _native
     return binding.batch_attention(
-        query, k, v, sinks, return_lse, out, lse, enable_pdl, cum_seq_lens_q, max_q_len,
-        block_tables, seq_lens, True, kv_layout=kv_layout, window_left=window_left,
+        query, k, v, sinks, return_lse, out, lse, enable_pdl, batch_invariant, cum_seq_lens_q,
+        max_q_len, block_tables, seq_lens, True, kv_layout=kv_layout, window_left=window_left,
         sm_scale=sm_scale, q_scale=q_scale, v_scale=bmm2_scale, o_scale=o_scale, tree_mask=mask,
         o_dtype=out_dtype,
     )  # fmt: skip
@@ -227,6 +231,8 @@ def xqa_batch_decode_with_kv_cache(
     mask: Tensor | None = None,
     kv_cache_sf: None = None,
     q_cu_seq_lens: Tensor | None = None,
+    *,
+    batch_invariant: bool = False,
 ) -> Tensor:
     """`trtllm_batch_decode_with_kv_cache`, with the NHD layout by default.
 
@@ -248,6 +254,7 @@ def xqa_batch_decode_with_kv_cache(
         bmm2_scale, window_left, rows, sinks=sinks, kv_layout=kv_layout, enable_pdl=enable_pdl,
         q_len_per_req=q_len_per_req, o_scale=o_scale, mask=mask, kv_cache_sf=kv_cache_sf,
         max_q_len=q_len_per_req if is_ragged else None, cum_seq_lens_q=q_cu_seq_lens,
+        batch_invariant=batch_invariant,
     )  # fmt: skip
     if out is not None:
         return out
@@ -280,11 +287,12 @@ class BatchDecodeWithPagedKVCacheWrapper(AttentionWrapper):
         *,
         batch_invariant: bool = False,
     ) -> None:
-        refuse(jit_args=jit_args, jit_kwargs=jit_kwargs, batch_invariant=batch_invariant)
+        refuse(jit_args=jit_args, jit_kwargs=jit_kwargs)
         super().__init__(
             float_workspace_buffer,
             kv_layout,
             use_cuda_graph,
+            batch_invariant,
             kv_indptr=paged_kv_indptr_buffer,
             page_indices=paged_kv_indices_buffer,
             last_page_len=paged_kv_last_page_len_buffer,
@@ -314,7 +322,7 @@ class BatchDecodeWithPagedKVCacheWrapper(AttentionWrapper):
         non_blocking: bool = True,
         block_tables: Tensor | None = None,
         seq_lens: Tensor | None = None,
-        fixed_split_size: None = None,
+        fixed_split_size: int | None = None,
         disable_split_kv: bool = False,
         q_len_per_req: int = 1,
         *,
@@ -323,6 +331,7 @@ class BatchDecodeWithPagedKVCacheWrapper(AttentionWrapper):
         use_token_head_sf: bool = False,
         v_sf_swizzled: bool = False,
         has_sinks: bool | None = None,
+        batch_invariant: bool = False,
     ) -> None:
         """Replaces the last plan, without reading device memory or waiting for the GPU.
 
@@ -338,8 +347,10 @@ class BatchDecodeWithPagedKVCacheWrapper(AttentionWrapper):
             seq_lens: `[B]`, each request's keys, which replaces `last_page_len`.
             q_len_per_req: The rows of q for each request, causal unless `is_causal` is False.
             has_sinks: Announces the `sinks` of `run`, which needs no notice of them.
+            batch_invariant: As in `batch_attention`. The constructor's argument of that name, a
+                positive `fixed_split_size` and `disable_split_kv` each turn it on too.
         """
-        if fixed_split_size is not None or disable_split_kv or use_token_head_sf or v_sf_swizzled:
+        if use_token_head_sf or v_sf_swizzled:
             refuse_among(BatchDecodeWithPagedKVCacheWrapper.plan, locals())
         if window_right:
             refuse(window_right=window_right)
@@ -354,6 +365,7 @@ class BatchDecodeWithPagedKVCacheWrapper(AttentionWrapper):
             pos_encoding_mode=pos_encoding_mode, causal=causal, window_left=window_left,
             logits_soft_cap=logits_soft_cap, sm_scale=sm_scale, rope_scale=rope_scale,
             rope_theta=rope_theta,
+            batch_invariant=self._is_invariant(batch_invariant, fixed_split_size, disable_split_kv),
         )  # fmt: skip
         self._plan(
             as_metadata(kv_indptr=indptr, page_indices=indices, last_page_len=last_page_len),
@@ -424,9 +436,18 @@ class CUDAGraphBatchDecodeWithPagedKVCacheWrapper(BatchDecodeWithPagedKVCacheWra
         last_page_len_buffer: Tensor,
         kv_layout: str = "NHD",
         use_tensor_cores: bool = False,
+        *,
+        batch_invariant: bool = False,
     ) -> None:
         buffers = indptr_buffer, indices_buffer, last_page_len_buffer
-        super().__init__(workspace_buffer, kv_layout, True, use_tensor_cores, *buffers)
+        super().__init__(
+            workspace_buffer,
+            kv_layout,
+            True,
+            use_tensor_cores,
+            *buffers,
+            batch_invariant=batch_invariant,
+        )
 
 
 def fast_decode_plan(
@@ -448,10 +469,12 @@ def fast_decode_plan(
     rope_scale: float | None = None,
     rope_theta: float | None = None,
     non_blocking: bool = True,
-    fixed_split_size: None = None,
+    fixed_split_size: int | None = None,
     disable_split_kv: bool = False,
     q_len_per_req: int = 1,
     global_override_indptr_cpu: Tensor | None = None,
+    *,
+    batch_invariant: bool = False,
 ) -> None:
     """The wrapper's `plan`, with the output type of its last one.
 
@@ -467,5 +490,5 @@ def fast_decode_plan(
         pos_encoding_mode, window_left, logits_soft_cap, q_data_type or data_type or "float16",
         kv_data_type, o_data_type, data_type, sm_scale, rope_scale, rope_theta, non_blocking,
         fixed_split_size=fixed_split_size, disable_split_kv=disable_split_kv,
-        q_len_per_req=q_len_per_req,
+        q_len_per_req=q_len_per_req, batch_invariant=batch_invariant,
     )  # fmt: skip

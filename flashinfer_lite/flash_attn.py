@@ -34,6 +34,8 @@ def flash_attn_func(
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
+    *,
+    batch_invariant: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor, Tensor]:
     """Attention of B requests that all have M queries and N keys.
 
@@ -49,6 +51,7 @@ def flash_attn_func(
         alibi_slopes: Float32 `[Hq]` or `[B, Hq]`. Adds `-slope * |j - p|` to the capped logits.
         deterministic: Has no effect, since it concerns the backward pass.
         return_attn_probs: Return the log-sum-exp too.
+        batch_invariant: As in `batch_attention`. flash-attn has no such argument.
 
     Returns:
         The output `[B, M, Hq, D]`. With `return_attn_probs`, that, the float32 log-sum-exp
@@ -57,7 +60,7 @@ def flash_attn_func(
     refuse(dropout_p=dropout_p)
     _check_axes("q", q, _PADDED)
     options = softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs
-    result = _attend(q, k, v, *options)
+    result = _attend(q, k, v, *options, batch_invariant=batch_invariant)
     return (result[0], result[1], q.new_empty(0)) if return_attn_probs else result
 
 
@@ -78,6 +81,8 @@ def flash_attn_varlen_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
+    *,
+    batch_invariant: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor, Tensor]:
     """Attention of B requests of any lengths. `flash_attn_func` describes the other arguments.
 
@@ -101,7 +106,7 @@ def flash_attn_varlen_func(
     result = _attend(
         q, k, v, softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs,
         q_indptr=cu_seqlens_q, max_q_len=max_seqlen_q, kv_indptr=cu_seqlens_k,
-        block_tables=block_table,
+        block_tables=block_table, batch_invariant=batch_invariant,
     )  # fmt: skip
     return (result[0], result[1], q.new_empty(0)) if return_attn_probs else result
 
@@ -126,6 +131,8 @@ def flash_attn_with_kvcache(
     alibi_slopes: Tensor | None = None,
     num_splits: int = 0,
     return_softmax_lse: bool = False,
+    *,
+    batch_invariant: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention over a KV cache, after appending k and v to it if they are given.
 
@@ -148,7 +155,7 @@ def flash_attn_with_kvcache(
             `cache_batch_idx` and `block_table`.
         block_table: `[B, most pages]`, each request's pages. Entries past its length are ignored.
         rotary_interleaved: Rotation pairs adjacent dimensions, or else the two halves.
-        num_splits: Has no effect. The planner chooses the splits.
+        num_splits: 1 turns `batch_invariant` on. Otherwise the planner chooses the splits.
         return_softmax_lse: Return the log-sum-exp too.
 
     Returns:
@@ -183,6 +190,7 @@ def flash_attn_with_kvcache(
     form = "kv_ends" if table is None else "kv_lens"
     keys: dict[str, Any] = {"block_tables": table, "kv_starts": cache_leftpad}
     keys[form if isinstance(ends, Tensor) else "common_kv_end"] = ends
+    keys["batch_invariant"] = batch_invariant or num_splits == 1
     options = softmax_scale, causal, window_size, softcap, alibi_slopes, return_softmax_lse
 
     if k is not None and v is not None:

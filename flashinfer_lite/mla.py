@@ -46,6 +46,7 @@ def mla_attention(
     out: Tensor | None = None,
     lse: Tensor | None = None,
     enable_pdl: bool | None = None,
+    batch_invariant: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention with logits `sm_scale * (q_nope . ckv + q_pe . kpe)` and values `ckv`.
 
@@ -75,6 +76,7 @@ def mla_attention(
         out: A contiguous tensor to receive the output.
         lse: A contiguous tensor to receive the log-sum-exp, whatever `return_lse` says.
         enable_pdl: False turns off programmatic dependent launch, which is on where it exists.
+        batch_invariant: Give each row the bits that it has in any other call with this option.
 
     Returns:
         The output, shaped like q_nope; with `return_lse`, that and the base-2 float32 log-sum-exp
@@ -82,8 +84,8 @@ def mla_attention(
     """
     binding = _dispatch if is_dynamo_compiling() else _native
     return binding.mla_attention(
-        q_nope, q_pe, ckv, kpe, sinks, return_lse, out, lse, enable_pdl, q_indptr, max_q_len,
-        block_tables, kv_lens, causal, kv_indptr, page_indices, sm_scale, v_scale,
+        q_nope, q_pe, ckv, kpe, sinks, return_lse, out, lse, enable_pdl, batch_invariant, q_indptr,
+        max_q_len, block_tables, kv_lens, causal, kv_indptr, page_indices, sm_scale, v_scale,
     )  # fmt: skip
 
 
@@ -154,10 +156,13 @@ class BatchMLAPagedAttentionWrapper(Wrapper):
         kv_len_arr: Tensor | None = None,
         backend: str = "auto",
         fp8q_backend: str = "auto",
+        *,
+        batch_invariant: bool = False,
     ) -> None:
         super().__init__(
             float_workspace_buffer,
             use_cuda_graph,
+            batch_invariant,
             q_indptr=qo_indptr,
             kv_indptr=kv_indptr,
             page_indices=kv_indices,
@@ -194,6 +199,7 @@ class BatchMLAPagedAttentionWrapper(Wrapper):
         skip_softmax: bool = False,
         enable_pdl: bool | None = None,
         use_sinks: bool = False,
+        batch_invariant: bool = False,
     ) -> None:
         """Replaces the last plan, without reading device memory or waiting for the GPU.
 
@@ -242,6 +248,7 @@ class BatchMLAPagedAttentionWrapper(Wrapper):
         _native.check_host_metadata(page_size, **tensors)
         placed, copies = self._place(tensors, True)
         options = dict(max_q_len=max_q_len, causal=causal, sm_scale=sm_scale, enable_pdl=enable_pdl)
+        options["batch_invariant"] = self._is_invariant(batch_invariant)
         shapes = {
             "q_nope": (dtype, (None, num_heads, _WIDTHS[0])),
             "ckv": (dtype, (None, page_size, _WIDTHS[0])),

@@ -65,6 +65,7 @@ def single_prefill_with_kv_cache(
     window_right: int = -1,
     alibi_slopes: Tensor | None = None,
     enable_pdl: bool | None = None,
+    batch_invariant: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention of M query tokens over N keys. Query i is at position p = i + N - M.
 
@@ -106,6 +107,7 @@ def single_prefill_with_kv_cache(
         window_right: Attend to keys j <= p + window_right only. -1 is off.
         alibi_slopes: Float32 `[Hq]`. It turns ALiBi on, with these slopes.
         enable_pdl: False turns off programmatic dependent launch, which is on where it exists.
+        batch_invariant: Give each row the bits that it has in any other call with this option.
 
     Returns:
         The output `[M, Hq, Dv]`; with `return_lse`, that and the base-2 float32 log-sum-exp
@@ -118,10 +120,10 @@ def single_prefill_with_kv_cache(
         )
     binding = _dispatch if is_dynamo_compiling() else _native
     return binding.prefill(
-        q, k, v, sinks, return_lse, out, lse, enable_pdl, kv_layout, pos_encoding_mode, window_left,
-        window_right, alibi_slopes, logits_soft_cap, sm_scale, rope_scale, rope_theta, kv_len,
-        k_scale, v_scale, causal, scale_q, scale_k, scale_v, custom_mask, packed_custom_mask,
-        o_dtype,
+        q, k, v, sinks, return_lse, out, lse, enable_pdl, batch_invariant, kv_layout,
+        pos_encoding_mode, window_left, window_right, alibi_slopes, logits_soft_cap, sm_scale,
+        rope_scale, rope_theta, kv_len, k_scale, v_scale, causal, scale_q, scale_k, scale_v,
+        custom_mask, packed_custom_mask, o_dtype,
     )  # fmt: skip
 
 
@@ -167,6 +169,8 @@ def trtllm_batch_context_with_kv_cache(
     window_right: int = -1,
     variable_window_token_starts: None = None,
     variable_window_token_ends: None = None,
+    *,
+    batch_invariant: bool = False,
 ) -> Result:
     """`batch_attention` of ragged queries over a block table, causal by default.
 
@@ -204,8 +208,8 @@ def trtllm_batch_context_with_kv_cache(
         cum_seq_lens_q = cum_seq_lens_q[: batch_size + 1]
     binding = _dispatch if is_dynamo_compiling() else _native
     return binding.batch_attention(
-        query, k, v, sinks, return_lse, out, lse, enable_pdl, cum_seq_lens_q, max_q_len,
-        block_tables, seq_lens, causal, kv_layout=kv_layout, window_left=window_left,
+        query, k, v, sinks, return_lse, out, lse, enable_pdl, batch_invariant, cum_seq_lens_q,
+        max_q_len, block_tables, seq_lens, causal, kv_layout=kv_layout, window_left=window_left,
         sm_scale=bmm1_scale, v_scale=bmm2_scale, o_dtype=out_dtype,
     )  # fmt: skip
 
@@ -225,6 +229,8 @@ def fmha_v2_prefill_deepseek(
     lse: Tensor | None = None,
     scale_bmm1_d: Tensor | None = None,
     scale_bmm2_d: Tensor | None = None,
+    *,
+    batch_invariant: bool = False,
 ) -> Result:
     """Causal `batch_attention` of equally long requests, for MLA in its expanded form.
 
@@ -262,6 +268,7 @@ def fmha_v2_prefill_deepseek(
     result = binding.batch_attention(
         query, key, value, out=out, return_lse=lse is not None, causal=True,
         sm_scale=1.0 if sm_scale is None else sm_scale, v_scale=v_scale,
+        batch_invariant=batch_invariant,
     )  # fmt: skip
     if lse is None:
         return out
@@ -301,6 +308,8 @@ def trtllm_ragged_attention_deepseek(
     use_fp16_softmax: bool | None = None,
     uses_spcompress: bool | None = None,
     skip_all_rows_active_check: bool = True,
+    *,
+    batch_invariant: bool = False,
 ) -> Result:
     """`batch_attention` of ragged queries and keys, at DeepSeek's head dims or any others.
 
@@ -334,7 +343,7 @@ def trtllm_ragged_attention_deepseek(
         raise ValueError(f"seq_lens is {shown(seq_lens)}; expected {batch_size}, for batch_size")
     binding = _dispatch if is_dynamo_compiling() else _native
     return binding.batch_attention(
-        query, key, value, attention_sinks, return_lse, out, lse, enable_pdl,
+        query, key, value, attention_sinks, return_lse, out, lse, enable_pdl, batch_invariant,
         q_indptr=first_requests("cum_seq_lens_q", cum_seq_lens_q, batch_size + 1),
         kv_indptr=first_requests("cum_seq_lens_kv", cum_seq_lens_kv, batch_size + 1),
         kv_lens=seq_lens, max_q_len=max_q_len, causal=is_causal, window_left=window_left,
@@ -369,12 +378,12 @@ class BatchPrefillWithPagedKVCacheWrapper(AttentionWrapper):
         *,
         batch_invariant: bool = False,
     ) -> None:
-        refuse(jit_args=jit_args, jit_kwargs=jit_kwargs, batch_invariant=batch_invariant)
-        refuse(variant_owns_mask=variant_owns_mask)
+        refuse(jit_args=jit_args, jit_kwargs=jit_kwargs, variant_owns_mask=variant_owns_mask)
         super().__init__(
             float_workspace_buffer,
             kv_layout,
             use_cuda_graph,
+            batch_invariant,
             q_indptr=qo_indptr_buf,
             kv_indptr=paged_kv_indptr_buf,
             page_indices=paged_kv_indices_buf,
@@ -418,13 +427,14 @@ class BatchPrefillWithPagedKVCacheWrapper(AttentionWrapper):
         block_tables: Tensor | None = None,
         max_token_per_sequence: int | None = None,
         max_sequence_kv: int | None = None,
-        fixed_split_size: None = None,
+        fixed_split_size: int | None = None,
         disable_split_kv: bool = False,
         uniform_q_len: int | None = None,
         use_token_head_sf: bool = False,
         *,
         v_sf_swizzled: bool = False,
         has_sinks: bool | None = None,
+        batch_invariant: bool = False,
     ) -> None:
         """Like `BatchDecodeWithPagedKVCacheWrapper.plan`, with queries of any lengths and masks.
 
@@ -436,11 +446,8 @@ class BatchPrefillWithPagedKVCacheWrapper(AttentionWrapper):
             max_token_per_sequence: The `max_q_len` hint, as is `uniform_q_len`.
         """
         if not (
-            prefix_len_ptr is token_pos_in_items_ptr is max_item_len_ptr is None
-            and seq_lens_q is fixed_split_size is None
-            and not (
-                token_pos_in_items_len or disable_split_kv or use_token_head_sf or v_sf_swizzled
-            )
+            prefix_len_ptr is token_pos_in_items_ptr is max_item_len_ptr is seq_lens_q is None
+            and not (token_pos_in_items_len or use_token_head_sf or v_sf_swizzled)
         ):
             refuse_among(BatchPrefillWithPagedKVCacheWrapper.plan, locals())
         if has_sinks is not None:
@@ -456,6 +463,7 @@ class BatchPrefillWithPagedKVCacheWrapper(AttentionWrapper):
             pos_encoding_mode=pos_encoding_mode, causal=causal, window_left=window_left,
             logits_soft_cap=logits_soft_cap, sm_scale=sm_scale, rope_scale=rope_scale,
             rope_theta=rope_theta, max_q_len=hint,
+            batch_invariant=self._is_invariant(batch_invariant, fixed_split_size, disable_split_kv),
         )  # fmt: skip
         self._plan(
             metadata, (num_qo_heads, num_kv_heads), (head_dim_qk, head_dim_vo), page_size,
@@ -533,12 +541,12 @@ class BatchPrefillWithRaggedKVCacheWrapper(AttentionWrapper):
         *,
         batch_invariant: bool = False,
     ) -> None:
-        refuse(jit_args=jit_args, jit_kwargs=jit_kwargs, batch_invariant=batch_invariant)
-        refuse(variant_owns_mask=variant_owns_mask)
+        refuse(jit_args=jit_args, jit_kwargs=jit_kwargs, variant_owns_mask=variant_owns_mask)
         super().__init__(
             float_workspace_buffer,
             kv_layout,
             use_cuda_graph,
+            batch_invariant,
             q_indptr=qo_indptr_buf,
             kv_indptr=kv_indptr_buf,
             packed_custom_mask=custom_mask_buf,
@@ -572,7 +580,7 @@ class BatchPrefillWithRaggedKVCacheWrapper(AttentionWrapper):
         token_pos_in_items_ptr: None = None,
         token_pos_in_items_len: int = 0,
         max_item_len_ptr: None = None,
-        fixed_split_size: None = None,
+        fixed_split_size: int | None = None,
         disable_split_kv: bool = False,
         seq_lens: Tensor | None = None,
         seq_lens_q: None = None,
@@ -586,6 +594,7 @@ class BatchPrefillWithRaggedKVCacheWrapper(AttentionWrapper):
         use_token_head_sf: bool = False,
         *,
         has_sinks: None = None,
+        batch_invariant: bool = False,
     ) -> None:
         """Like `BatchPrefillWithPagedKVCacheWrapper.plan`.
 
@@ -596,8 +605,8 @@ class BatchPrefillWithRaggedKVCacheWrapper(AttentionWrapper):
         """
         if not (
             prefix_len_ptr is token_pos_in_items_ptr is max_item_len_ptr is None
-            and seq_lens_q is fixed_split_size is v_indptr is o_indptr is has_sinks is None
-            and not (token_pos_in_items_len or disable_split_kv or use_token_head_sf)
+            and seq_lens_q is v_indptr is o_indptr is has_sinks is None
+            and not (token_pos_in_items_len or use_token_head_sf)
         ):
             refuse_among(BatchPrefillWithRaggedKVCacheWrapper.plan, locals())
         metadata = as_metadata(q_indptr=qo_indptr, kv_indptr=kv_indptr)
@@ -609,6 +618,7 @@ class BatchPrefillWithRaggedKVCacheWrapper(AttentionWrapper):
             pos_encoding_mode=pos_encoding_mode, causal=causal, window_left=window_left,
             logits_soft_cap=logits_soft_cap, sm_scale=sm_scale, rope_scale=rope_scale,
             rope_theta=rope_theta, max_q_len=hint,
+            batch_invariant=self._is_invariant(batch_invariant, fixed_split_size, disable_split_kv),
         )  # fmt: skip
         self._plan(
             metadata, (num_qo_heads, num_kv_heads), (head_dim_qk, head_dim_vo), None,

@@ -41,13 +41,15 @@ def attention(
     kv_len: Tensor | None = None,
     sinks: Tensor | None = None,
     is_padding: Tensor | None = None,
+    batch_invariant: bool = False,
     dtype: torch.dtype = torch.float32,
 ) -> tuple[Tensor, Tensor]:
     """Decode (q `[Hq, D]`) or prefill (q `[M, Hq, D]`), with the public functions' options.
 
     No query sees a key at which the bool `is_padding` `[N]` is True. With `symmetric_alibi` the
-    bias is flash-attn's, `-slope * |j - p|`. Returns the output in `dtype` and the base-2 LSE in
-    at least float32.
+    bias is flash-attn's, `-slope * |j - p|`. With `batch_invariant` each row is computed alone,
+    from just the keys that it sees. Returns the output in `dtype` and the base-2 LSE in at least
+    float32.
     """
     wide, device, leading = at_least_float32(dtype), q.device, q.shape[:-1]
     q = (q[None] if q.dim() == 2 else q).transpose(0, 1)
@@ -79,7 +81,7 @@ def attention(
 
     out = torch.empty(queries, heads, value_dim, dtype=dtype, device=device)
     lse = torch.empty(queries, heads, dtype=wide, device=device)
-    chunk_rows = max(1, _LOGITS_PER_CHUNK // max(1, heads * keys))
+    chunk_rows = 1 if batch_invariant else max(1, _LOGITS_PER_CHUNK // max(1, heads * keys))
     for start in range(0, queries, chunk_rows):
         chunk = slice(start, start + chunk_rows)
         offsets = columns - positions[chunk, None]
@@ -96,8 +98,15 @@ def attention(
             visible = visible & (offsets <= window_right)
         if is_padding is not None:
             visible = visible & ~is_padding
+        chunk_q, chunk_k, chunk_v = q[:, chunk], k, v
+        if batch_invariant:  # A matmul's order of sums depends on shapes, strides and alignment.
+            seen = visible[0].nonzero()[:, 0]
+            chunk_q = chunk_q.clone(memory_format=torch.contiguous_format)
+            chunk_k, chunk_v, offsets, visible = (
+                x.index_select(1, seen) for x in (k, v, offsets, visible)
+            )
 
-        logits = _grouped_matmul(q[:, chunk], k.mT).to(wide)
+        logits = _grouped_matmul(chunk_q, chunk_k.mT).to(wide)
         if logits_soft_cap:
             logits = logits_soft_cap * torch.tanh(logits / logits_soft_cap)
         if alibi_slopes is not None:
@@ -106,7 +115,7 @@ def attention(
         logits = logits.masked_fill(~visible, -math.inf)
         sink_column = sinks.to(wide)[:, None, None].expand(heads, len(offsets), 1)
         weights, chunk_lse = softmax(torch.cat([logits, sink_column], -1), -1, math.e)
-        values = _grouped_matmul(weights[..., :-1].to(dtype), v)
+        values = _grouped_matmul(weights[..., :-1].to(dtype), chunk_v)
         out[chunk] = (values * value_scale).transpose(0, 1)
         lse[chunk] = chunk_lse.T
     return out.view(*leading, value_dim), lse.view(leading)
@@ -126,6 +135,7 @@ def batch_attention(
     kv_starts: Tensor | None = None,
     kv_ends: Tensor | None = None,
     kv_pad_counts: Tensor | None = None,
+    shared_prefix_len: Tensor | None = None,
     kv_layout: str = "NHD",
     o_scale: Scale | None = None,
     custom_mask: Tensor | None = None,

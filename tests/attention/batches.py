@@ -13,7 +13,7 @@ import torch.nn.functional as F
 
 import flashinfer_lite
 from flashinfer_lite import reference
-from tests.attention.problems import DEFAULT, Attention, Variant, pack_bits
+from tests.attention.problems import DEFAULT, NOT_FOR_THE_TRUTH, Attention, Variant, pack_bits
 from tests.support.checking import F16, F32, bits, describe, is_wrong, placed, poisoned, randn
 
 # Requests are (queries, keys). With the default group of 4, MIXED selects every size of Q tile.
@@ -192,7 +192,7 @@ class Batch(Attention):
         return self.function(**self.arguments | {"return_lse": True} | arguments)
 
     def reference(self, dtype):
-        options = {n: x for n, x in self.options.items() if n not in ("o_dtype", "max_q_len")}
+        options = {n: x for n, x in self.options.items() if n not in NOT_FOR_THE_TRUTH}
         options["scale_v"] = options.pop("o_scale", None)
         q, first_keys = self.q.flatten(0, -3), offsets(self.keys)
         out = q.new_zeros((len(q), self.heads, self.value_dim), dtype=dtype)

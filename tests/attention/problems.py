@@ -34,6 +34,8 @@ ROPE = {"pos_encoding_mode": "ROPE_LLAMA"}
 ALIBI = {"pos_encoding_mode": "ALIBI"}
 # With 4 query heads to a KV head, these numbers of queries select the three sizes of Q tile.
 ROW_CLASSES = [DECODE, 3, 150]
+# These options change how a result is computed or stored, and not its true value.
+NOT_FOR_THE_TRUTH = ("o_dtype", "max_q_len", "batch_invariant", "shared_prefix_len")
 
 # A plan is a set of overrides of the planner's choices.
 DEFAULT_PLANS = [
@@ -129,7 +131,7 @@ class Attention:
         return self.function(self.q, self.k, self.v, return_lse=True, **self.options, **arguments)
 
     def reference(self, dtype):
-        options = {name: value for name, value in self.options.items() if name != "o_dtype"}
+        options = {n: x for n, x in self.options.items() if n not in NOT_FOR_THE_TRUTH}
         return reference.attention(self.q, self.k, self.v, dtype=dtype, **options)
 
     @property

@@ -117,7 +117,7 @@ def any_batch(draw, target, q, kv, same_keys=False, fewest_keys=0):
 def test_the_signatures_are_those_of_flash_attn_2_8(function, required, optional):
     parameters = inspect.signature(function).parameters.values()
     shown = [str(p.replace(annotation=p.empty)).replace(" ", "") for p in parameters]
-    assert shown == f"{required} {optional}".split()
+    assert shown == f"{required} {optional} batch_invariant=False".split()
 
 
 @sweep

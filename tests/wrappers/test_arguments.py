@@ -33,7 +33,7 @@ ENTRY_POINTS = [f"{kind} {method}" for kind in WRAPPERS for method in ("init", "
 ENTRY_POINTS += ["trtllm decode", "trtllm context"]
 # The unsupported options that are not annotated as None, with a value that turns each on.
 UNSUPPORTED = {
-    **dict.fromkeys(["batch_invariant", "variant_owns_mask", "disable_split_kv"], True),
+    "variant_owns_mask": True,
     **dict.fromkeys(["use_token_head_sf", "v_sf_swizzled", "use_profiler", "skip_softmax"], True),
     **dict.fromkeys(["cp_world", "cp_rank", "sparse_top_k", "window_right"], 4),
     "token_pos_in_items_len": 4,

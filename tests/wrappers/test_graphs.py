@@ -39,6 +39,7 @@ KEPT = {
     **dict.fromkeys(["logits_soft_cap", "sm_scale", "rope_scale", "rope_theta"], 2.0),
     **{"kv_data_type": E4M3, "page_size": 128, "pos_encoding_mode": "ALIBI", "window_left": 30},
     **{"causal": None, "is_causal": True, "q_len_per_req": 2},
+    **{"batch_invariant": True, "disable_split_kv": True, "fixed_split_size": 128},
 }
 # These change no result, or no result of a run that was captured.
 FREE = {
@@ -57,7 +58,7 @@ METADATA = {
 }
 # These have one value that any plan accepts, as have those that are annotated as None.
 CONSTANT = {
-    *("disable_split_kv", "window_right", "use_token_head_sf", "v_sf_swizzled", "use_profiler"),
+    *("window_right", "use_token_head_sf", "v_sf_swizzled", "use_profiler"),
     *("token_pos_in_items_len", "head_dim_ckv", "head_dim_kpe", "output_scale", "skip_softmax"),
 }
 

@@ -13,7 +13,8 @@ FIL_SIGNATURE(CommonArguments,
               (Bool, return_lse, false),
               (Output, out, {}),
               (Output, lse, {}),
-              (Bool, enable_pdl, true));
+              (Bool, enable_pdl, true),
+              (Bool, batch_invariant, false));
 
 // Of all but MLA.
 FIL_SIGNATURE(AttentionOptions,
@@ -73,6 +74,15 @@ FIL_SIGNATURE(FlashAttnConventions,
               // One number for all of kv_lens with block_tables, or of kv_ends with padded keys.
               (OptionalInt, common_kv_end, {}));
 
+// One shared level of a cascade, for flashinfer_lite/cascade.py: groups of q's rows, each with a
+// page list over the requests' cache. A group's keys come before its requests' own, and all of its
+// rows see them. Rows outside every group have only their own keys.
+FIL_SIGNATURE(SharedLevel,
+              (Weight, prefix_q_indptr, {}),
+              (Weight, prefix_kv_indptr, {}),
+              (Weight, prefix_page_indices, {}),
+              (Weight, prefix_last_page_len, {}));
+
 FIL_OPERATOR(batch_attention, BatchAttentionArguments,
              (Input, q),
              (Input, k),
@@ -94,7 +104,9 @@ FIL_OPERATOR(batch_attention, BatchAttentionArguments,
              (Weight, mask_indptr, {}),
              (Weight, tree_mask, {}),
              (OutputType, o_dtype, {}),
-             (FlashAttnConventions, flash_attn));
+             (Weight, shared_prefix_len, {}),
+             (FlashAttnConventions, flash_attn),
+             (SharedLevel, shared_level));
 
 FIL_OPERATOR(mla_attention, MlaArguments,
              (Input, q_nope),
