@@ -6,16 +6,30 @@
 
 namespace flashinfer_lite {
 
+// The metadata of a shared level, over the pages of the batch that it joins.
+struct SharedLevelLists {
+  int groups, pages;
+  Indices q_indptr, kv_indptr, page_indices, last_page_len;
+};
+
 struct BatchProblem {
   AttentionVariant variant;
   BatchParams params;
   int expected_q_len;   // The most tokens of a request, as far as shapes and the hint say.
   bool knows_q_len;     // Whether more than the number of all tokens went into that.
   int expected_kv_len;  // Likewise the most keys. Only speed depends on these.
+  // At most one of these is given: see shared_prefix/level.h.
+  Indices shared_prefix_len;
+  std::optional<SharedLevelLists> level_lists;
+
+  bool has_shared_level() const { return shared_prefix_len || level_lists; }
 };
 
 BatchProblem check_batch(const BatchAttentionArguments& arguments);
 BatchProblem check_mla(const MlaArguments& arguments);
+
+// The same problem as a batch of one padded request.
+BatchProblem as_batch(const AttentionProblem& single);
 
 AttentionVariant mla_variant(DType type);
 

@@ -169,6 +169,7 @@ void check_common(const CommonArguments& in, DType q, std::optional<DType> o_dty
     if (out.rank() >= 2) check_rows(out, 0, -2);  // Call::run checks the shape.
   }
   if (in.lse) check_contiguous(in.lse);
+  params.is_batch_invariant = in.batch_invariant;
 }
 
 AttentionProblem check_decode(const DecodeArguments& in) {

@@ -2,6 +2,7 @@
 
 #include "ops/attention/plan/plan.h"
 #include "ops/attention/prepass.h"
+#include "ops/attention/shared_prefix/level.h"
 #include "ops/attention/sm90/tiling.h"
 
 namespace flashinfer_lite {
@@ -81,21 +82,82 @@ void launch_attend(const Launch& launch, const Params& params, GpuStream& stream
   stream.launch(launch, &all);
 }
 
-char* allocate_scratch(const ScratchLayout& layout, AttentionParams& params, GpuStream& stream) {
+template <class T>
+void point_at(T*& pointer, char* address) {
+  pointer = reinterpret_cast<T*>(address);
+}
+
+void use_scratch(const ScratchLayout& layout, char* scratch, AttentionParams& params) {
+  point_at(params.partial_values, scratch + layout.partial_values);
+  point_at(params.partial_stats, scratch + layout.partial_stats);
+}
+
+// All of a batch's launches but its combine kernel.
+void launch_up_to_combine(const AttentionPlan& plan, char* scratch, BatchParams& params,
+                          GpuStream& stream) {
+  const ScratchLayout& layout = plan.scratch;
+  Batch& batch = params.batch;
+  use_scratch(layout, scratch, params);
+  point_at(batch.list, scratch + layout.work_list);
+  point_at(batch.combine_tasks, scratch + layout.combine_tasks);
+  point_at(batch.mask_tiles.bits, scratch + layout.mask_bits);
+  point_at(batch.mask_tiles.lists, scratch + layout.mask_lists);
+  if (layout.item_counter) point_at(batch.counter, scratch + *layout.item_counter);
+
+  const auto attend = [&](const BatchParams& prepared) {
+    stream.launch(plan.list, &prepared);
+    launch_attend(plan.attend, prepared, stream);
+    if (plan.attend_decodes.is_empty()) return;
+    BatchParams decodes = plan.attend.library.source == &kWarpSource ? prepared : params;
+    decodes.schedule = plan.decode_schedule;
+    stream.launch(plan.attend_decodes, &decodes);
+  };
+  stream.launch(plan.mask_tiles, &params);
+  plan.prepass.is_empty() ? attend(params) : attend(launch_prepass(plan, params, scratch, stream));
+}
+
+// `own_plan` is that of the requests' own keys.
+void launch_with_shared_level(BatchProblem& own, const AttentionPlan& own_plan, GpuStream& stream,
+                              const PlanOverrides& overrides) {
+  BatchProblem level = shared_level_of(own);
+  const AttentionPlan level_plan = plan_attention(level, stream.gpu, overrides);
+  BatchParams& params = own.params;
+  ScratchLayout layout = own_plan.scratch;
+  const int64_t level_scratch = layout.reserve(level_plan.scratch.bytes);
+  const int64_t row_stats =
+      layout.reserve(int64_t{params.q_len} * params.query_heads * 2 * sizeof(float));
+  const int64_t division =
+      layout.reserve(own.shared_prefix_len ? PrefixDivision::bytes(params) : 0);
   char* scratch = static_cast<char*>(stream.allocate_scratch(layout.bytes));
-  params.partial_values = reinterpret_cast<float*>(scratch + layout.partial_values);
-  params.partial_stats = reinterpret_cast<float*>(scratch + layout.partial_stats);
-  return scratch;
+  if (own.shared_prefix_len) {
+    const PrefixDivision divided(params, own.shared_prefix_len, scratch + division);
+    stream.launch(
+        {.library = {&kSharedPrefixSource}, .grid = {1, 1}, .block = {kDivisionThreads, 1}},
+        &divided);
+    divided.describe(level.params.batch, params.batch);
+  }
+  point_at(params.row_stats, scratch + row_stats);
+  level.params.row_stats = params.row_stats;
+
+  launch_up_to_combine(level_plan, scratch + level_scratch, level.params, stream);
+  launch_up_to_combine(own_plan, scratch, params, stream);
+  stream.launch(own_plan.combine, &params);
+  stream.launch(level_plan.combine, &level.params);
 }
 
 }  // namespace
 
 void launch_attention(AttentionProblem& problem, GpuStream& stream,
                       const PlanOverrides& overrides) {
+  if (runs_as_batch(problem, stream.gpu)) {
+    BatchProblem batch = as_batch(problem);
+    return launch_attention(batch, stream, overrides);
+  }
   const AttentionPlan plan = plan_attention(problem, stream.gpu, overrides);
   if (plan.attend.is_empty()) return;
   AttentionParams& params = problem.params;
-  char* scratch = allocate_scratch(plan.scratch, params, stream);
+  char* scratch = static_cast<char*>(stream.allocate_scratch(plan.scratch.bytes));
+  use_scratch(plan.scratch, scratch, params);
   if (params.kv_len) params.fault = stream.fault_report();
   if (!plan.prepass.is_empty()) params = launch_prepass(plan, params, scratch, stream);
   launch_attend(plan.attend, params, stream);
@@ -106,23 +168,10 @@ void launch_attention(BatchProblem& problem, GpuStream& stream, const PlanOverri
   const AttentionPlan plan = plan_attention(problem, stream.gpu, overrides);
   if (plan.attend.is_empty()) return;
   BatchParams& params = problem.params;
-  const ScratchLayout& layout = plan.scratch;
-  char* scratch = allocate_scratch(layout, params, stream);
   params.fault = stream.fault_report();
-  params.batch.list = reinterpret_cast<WorkList*>(scratch + layout.work_list);
-  params.batch.combine_tasks = reinterpret_cast<CombineTask*>(scratch + layout.combine_tasks);
-  if (layout.item_counter)
-    params.batch.counter = reinterpret_cast<ItemCounter*>(scratch + *layout.item_counter);
-
-  const auto attend = [&](const BatchParams& prepared) {
-    stream.launch(plan.list, &prepared);
-    launch_attend(plan.attend, prepared, stream);
-    if (plan.attend_decodes.is_empty()) return;
-    BatchParams decodes = plan.attend.library.source == &kWarpSource ? prepared : params;
-    decodes.schedule = plan.decode_schedule;
-    stream.launch(plan.attend_decodes, &decodes);
-  };
-  plan.prepass.is_empty() ? attend(params) : attend(launch_prepass(plan, params, scratch, stream));
+  if (problem.has_shared_level()) return launch_with_shared_level(problem, plan, stream, overrides);
+  launch_up_to_combine(plan, static_cast<char*>(stream.allocate_scratch(plan.scratch.bytes)),
+                       params, stream);
   stream.launch(plan.combine, &params);
 }
 

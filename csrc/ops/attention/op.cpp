@@ -71,7 +71,12 @@ void operators::override_plan(const OverrideArguments& in, Call&) {
 
 std::vector<Library> libraries::attention(const BuildOptions& options, const Gpu& gpu) {
   if (!has_queries_of(options.dtype)) return {};
-  return attention_libraries(variant_for(options), gpu);
+  const AttentionVariant variant = variant_for(options);
+  std::vector<Library> libraries = attention_libraries(variant, gpu);
+  if (variant.modifiers && hopper_can_serve(variant, gpu)) {  // A masked prefill runs as a batch.
+    for (const Library& library : batch_libraries(variant, gpu)) libraries.push_back(library);
+  }
+  return libraries;
 }
 
 std::vector<Library> libraries::batch(const BuildOptions& options, const Gpu& gpu) {

@@ -100,6 +100,9 @@ struct AttentionParams {
   DType sink_type = DType::kFloat32;
   bool has_natural_transposed_lse = false;
   bool has_symmetric_alibi = false;
+  // Keys are not split, and KV tiles start at multiples of their size from a request's first key.
+  // A row then meets the same tiles whatever else is in the call.
+  bool is_batch_invariant = false;
   int window_left = -1;
   int window_right = kNoRightWindow;  // A causal mask is a right window of 0.
   Schedule schedule;
@@ -114,6 +117,7 @@ struct AttentionParams {
   ScaleProduct<5> logit_scale;
   AlibiSlopes alibi_slopes;
   TransposedLse transposed_lse;
+  float* row_stats = nullptr;  // [token][query head][max, sum], for a shared level to join `out`.
 
   FIL_HOST_DEVICE bool has_device_scales() const {
     return sinks || logit_scale.device_count || value_scale.device_count;

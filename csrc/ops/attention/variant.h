@@ -13,11 +13,12 @@ struct AttentionVariant {
   DType q, kv;
   uint8_t qk_octets, v_octets;  // Head dims over 8.
   bool rope;
-  bool modifiers;  // A soft cap, ALiBi or a custom mask, told apart at run time.
-  bool compact;    // Tiled for 99 KiB of shared memory.
-  bool batched;    // Takes BatchParams.
-  bool padding;    // Takes kv_pad_counts. A variant with modifiers does so without this.
-  bool widens;     // The Hopper kernel converts fp8 tiles to 16 bits itself.
+  bool modifiers;    // A soft cap, ALiBi or a custom mask, told apart at run time.
+  bool compact;      // Tiled for 99 KiB of shared memory.
+  bool batched;      // Takes BatchParams.
+  bool padding;      // Takes kv_pad_counts. A variant with modifiers does so without this.
+  bool widens;       // The Hopper kernel converts fp8 tiles to 16 bits itself.
+  bool skips_tiles;  // It follows the tile lists of a custom mask, which is then no modifier.
 
   bool operator==(const AttentionVariant&) const = default;
 
@@ -31,8 +32,8 @@ struct AttentionVariant {
 // It has more than eight bytes, so its flags share one.
 template <>
 constexpr VariantKey key_of(AttentionVariant v) {
-  const VariantKey flags =
-      v.rope | v.modifiers << 1 | v.compact << 2 | v.batched << 3 | v.padding << 4 | v.widens << 5;
+  const VariantKey flags = v.rope | v.modifiers << 1 | v.compact << 2 | v.batched << 3 |
+                           v.padding << 4 | v.widens << 5 | v.skips_tiles << 6;
   return VariantKey(v.warp_rows) | VariantKey(v.q) << 8 | VariantKey(v.kv) << 16 |
          VariantKey(v.qk_octets) << 24 | VariantKey(v.v_octets) << 32 | flags << 40;
 }
@@ -42,7 +43,7 @@ constexpr AttentionVariant variant_of(VariantKey key) {
   const auto byte = [&](int index) { return uint8_t(key >> 8 * index); };
   const auto flag = [&](int index) { return bool(byte(5) >> index & 1); };
   return {byte(0), DType(byte(1)), DType(byte(2)), byte(3), byte(4), flag(0),
-          flag(1), flag(2),        flag(3),        flag(4), flag(5)};
+          flag(1), flag(2),        flag(3),        flag(4), flag(5), flag(6)};
 }
 
 // The kernels of an attention library, in the order of its export. All that a longer cache can ask

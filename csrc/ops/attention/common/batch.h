@@ -24,7 +24,16 @@ struct StreamKParams {
 struct WorkListParams {
   int workers = 0;  // Persistent blocks, or pairs of them.
   int key_bytes = 0, l2_bytes = 0;
+  int other_cost = 0;  // Of a kernel that runs beside this one, for which it leaves SMs free.
   bool is_made_by_each_block = false;  // Otherwise a kernel of its own makes it.
+};
+
+// See mask/tile_lists.h.
+struct MaskTiles {
+  uint32_t* bits = nullptr;
+  uint32_t* lists = nullptr;
+  int list_pitch = 0;  // In entries.
+  int tile_keys = 0;
 };
 
 // What one block of the combine kernel does: its part of a tile whose keys were split.
@@ -85,14 +94,19 @@ struct Batch {
   // The stream-K kernel runs beside the work list's, so it skips the PDL wait at its start.
   bool overlaps_list = false;
   bool has_combine_kernel = false;  // That also writes idle rows and reports bad metadata.
+  // The requests are groups of another batch's tokens, over keys that they share: see
+  // shared_prefix/level.h. Every result is then a partial state.
+  bool is_shared_level = false;
+  const bool* token_joins = nullptr;  // Whether each token sees those keys. The default is true.
 
   // When q has an axis of requests: the gap from the end of one's tokens to the start of the
   // next's.
   int64_t q_gap = 0, q_tail_gap = 0, mask_gap = 0;
-  HeadRows q_tail, k_tail;  // For MLA.
-  Indices mask_indptr;      // Without it, a mask covers each request's newest keys.
-  int64_t mask_extent = 0;  // Elements of the mask with mask_indptr, or else its columns.
-  int mask_element_bits = 0;
+  HeadRows q_tail, k_tail;    // For MLA.
+  Indices mask_indptr;        // Without it, a mask covers each request's newest keys.
+  int64_t mask_extent = 0;    // Elements of the mask with mask_indptr, or else its columns.
+  int mask_element_bits = 0;  // It stays 0 for the mask of a single request.
+  MaskTiles mask_tiles;
 
   // [request][slot + 1]: how many slots of a padded K and V before this one hold padding.
   Indices pad_counts;
@@ -175,7 +189,13 @@ FIL_HOST_DEVICE bool takes_sinks(const BatchParams& params, const Work& work) {
   return work.tile.split == 0 && work.request.index < params.batch.size;
 }
 
-FIL_HOST_DEVICE bool is_partial(const BatchParams&, const Work& work) { return work.splits > 1; }
+FIL_HOST_DEVICE bool needs_combining(const Batch& batch, int splits) {
+  return splits + batch.is_shared_level > 1;
+}
+
+FIL_HOST_DEVICE bool is_partial(const BatchParams& params, const Work& work) {
+  return needs_combining(params.batch, work.splits);
+}
 
 FIL_HOST_DEVICE int destination(const BatchParams& params, const Work& work, int row) {
   return is_partial(params, work) ? work.first_state + row * work.splits + work.tile.split
@@ -193,6 +213,8 @@ FIL_HOST_DEVICE const char* query_address(const BatchParams& params, Request req
 FIL_HOST_DEVICE RequestMask mask_of(const BatchParams& params, Request request) {
   const Batch& batch = params.batch;
   const CustomMask& mask = params.mask;
+  if (!batch.mask_element_bits)
+    return mask_of(static_cast<const AttentionParams&>(params), request);
   if (batch.mask_indptr) {
     const int64_t start = batch.mask_indptr.at_or(request.index, 0);
     return {start * batch.mask_element_bits * mask.key_stride,

@@ -38,21 +38,26 @@ class RowWriter {
 
   // Writes the log-sum-exp, or a partial state's max and sum, from the one thread of the row that
   // passes `is_leader`. Returns the factor for O, which is 1 / sum unless the state is partial.
-  // MLA has no transposed log-sum-exp, and no registers to spare for one.
-  template <bool kMayTranspose = true>
+  // The extras are the transposed log-sum-exp and row_stats. MLA has no registers for them, and
+  // the threads that join a shared level are still reading row_stats.
+  template <bool kHasExtras = true>
   FIL_DEVICE float write_stats(float max, float sum, bool is_leader) const {
     if (is_partial_) {
       if (is_leader) reinterpret_cast<float2*>(params_.partial_stats)[index_] = {max, sum};
       return 1;
     }
     if (is_leader && params_.lse) {
-      write_lse(log_sum_exp(max, sum), kMayTranspose && params_.has_natural_transposed_lse);
+      write_lse(log_sum_exp(max, sum), kHasExtras && params_.has_natural_transposed_lse);
+    }
+    if (kHasExtras && is_leader && params_.row_stats) {
+      reinterpret_cast<float2*>(params_.row_stats)[index_] = {max, sum};
     }
     return normaliser(sum);
   }
 
+  template <bool kHasExtras = true>
   FIL_DEVICE void write(int column, const MergeState& state) const {
-    float factor = write_stats(state.max, state.sum, column == 0);
+    float factor = write_stats<kHasExtras>(state.max, state.sum, column == 0);
     const auto& [a, b, c, d] = state.values;
     if (kValueDim % 32 != 0 && column >= kValueDim) return;
     with_destination([&]<DType kType>(Element<kType>* row) {

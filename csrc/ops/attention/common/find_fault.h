@@ -30,7 +30,8 @@ FIL_HOST_DEVICE Request check_lengths(const BatchParams& params, FaultSearch& se
                   b + is_indptr, begin, most_end, extent);
   const int unit = batch.pages.entry_slots;
   const int room = int(min_of<int64_t>((int64_t{end} - begin) * unit, kMaxExtent - 1));
-  const int length = !batch.counts_last_page ? search.read(kKvLens, batch.kv_lens, b, 0, room, room)
+  const IndexArgument lengths = params.kv_len ? kKvLen : kKvLens;
+  const int length = !batch.counts_last_page ? search.read(lengths, batch.kv_lens, b, 0, room, room)
                      : room > 0 ? room - unit + search.read(kLastPageLen, batch.kv_lens, b, 0, unit)
                                 : 0;
   return {q_end - q_begin, length, b, q_begin, batch.sums_kv_lens ? 0 : begin};

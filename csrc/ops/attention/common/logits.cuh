@@ -76,7 +76,7 @@ FIL_DEVICE bool has_padding(const BatchParams& params, const Work& work) {
 FIL_DEVICE bool has_padding(const AttentionParams&, const Work&) { return false; }
 
 // Scales and masks a warp's S of [8 kRowGroups, kKeys]. P will be rounded to kPType. kModifiers
-// compiles in the soft cap, ALiBi and custom masks, and kPadding the masking of padded keys.
+// compiles in the soft cap, ALiBi and load_mask(), and kPadding the masking of padded keys.
 template <DType kPType, int kRowGroups, int kKeys, bool kModifiers, bool kPadding = false>
 class LogitRules {
   using Scores = Fragment<kRowGroups, kKeys / 8>;
@@ -95,6 +95,8 @@ class LogitRules {
       slope_[r] = params.alibi_heads ? alibi_slope(row.head, params.alibi_heads) * kLog2E : 0;
     }
   }
+
+  FIL_DEVICE int token(int r) const { return token_[r]; }
 
   // Replaces the slope that set_row() has computed, if the slopes are given. Call it after the PDL
   // wait, with `request` set. Padding tokens have neither keys nor a row of slopes.
@@ -151,7 +153,7 @@ class LogitRules {
                         const Softmax& softmax) const {
     const bool is_partly_visible = needs_masking(first_key);
     if (__builtin_expect(!softmax.scales_early() && !is_partly_visible, true)) return;
-    if (softmax.scales_early()) scores.scale_rows(softmax.scale);
+    if (softmax.scales_early()) softmax.scale_early(scores);
     const int own_key = first_key + fragment_column();
     if constexpr (kModifiers) apply_modifiers(params, scores, own_key);
     if (!is_partly_visible) return;

@@ -118,7 +118,7 @@ FIL_DEVICE void produce(const BatchParams& params, const WorkQueue& queue, Ring 
   for (unsigned round = 0;; ++round) {
     const Work& work = queue.take(round);
     if (warp_uniform(work.tile.rows) == 0) break;
-    loader.load(work, [](int) {});
+    loader.load(work, key_tiles(params, work, kTileKeys), [](int) {});
   }
   pdl_launch_dependents();
   cp_async_wait_all();

@@ -30,6 +30,7 @@ bool separates_decodes(const Workload& workload, const Kernel& kernel, const Gpu
                        const PlanOverrides& overrides) {
   const int requests = workload.requests;
   if (!workload.has_q_indptr || workload.group > kFewRows || kernel.variant.is_mla()) return false;
+  if (workload.is_invariant || workload.is_shared_level) return false;
   if (kernel.is_warp()) return true;
   // The warp kernel takes no fp8 queries, and those for the Hopper kernel stay fp8.
   if (is_fp8(workload.variant.q)) return false;
@@ -59,32 +60,53 @@ void for_each_candidate(const Workload& workload, const Gpu& gpu, const PlanOver
                      : add(warp_kernel(variant, kConsumerRows, gpu), kWorkList);
   }
 
-  const Kernel few_rows = warp_kernel(variant, min_of(rows, kFewRows), gpu);
-  add(few_rows, kFixedGrid);
-  if (workload.is_batch()) add(few_rows, kStreamK);
-  const int fewest_rows = workload.is_batch() ? kFewRows / 2 : kFewRows;
-  if (rows <= fewest_rows && overrides.kernel != KernelChoice::kHopper) return;
-
   const ScheduleKind persistent = workload.is_batch() ? kWorkList : kFixedGrid;
-  add(warp_kernel(variant, max_of(rows, kConsumerRows), gpu), persistent);
-  if (workload.is_batch()) add(warp_kernel(variant, kConsumerRows, gpu), kFixedGrid);
-  if (!hopper_can_serve(variant, gpu)) return;
-
   const auto add_hopper = [&](const Kernel& kernel) {
     if (!can_use_hopper(workload, kernel)) return;
     add(kernel, persistent, kConsumerRows);
     add(kernel, persistent, kHopperRows);
-    if (gpu.fills_with_pairs()) add(kernel, persistent, 2 * kHopperRows);
+    // A taller Q tile leaves a mask fewer empty tiles.
+    if (gpu.fills_with_pairs() && !kernel.variant.skips_tiles)
+      add(kernel, persistent, 2 * kHopperRows);
   };
+  const AttentionVariant for_hopper =
+      workload.may_list_tiles ? skipping_tiles(variant, workload.has_bias) : variant;
+
+  // The variant alone decides on the kernel, since each rounds in its own way. The prepass for RoPE
+  // is not an option under every table.
+  if (workload.is_invariant) {
+    const Kernel hopper =
+        can_widen(variant) ? widening_hopper_kernel(for_hopper) : hopper_kernel(for_hopper);
+    const bool on_hopper = hopper_can_serve(variant, gpu) && !variant.rope &&
+                           overrides.kernel != KernelChoice::kWarp &&
+                           can_use_hopper(workload, hopper);
+    return on_hopper ? add_hopper(hopper)
+                     : add(warp_kernel(variant, kInvariantWarpRows, gpu), kWorkList);
+  }
+
+  // Only a work list can leave all of a shared level as partial states.
+  if (!workload.is_shared_level) {
+    const Kernel few_rows = warp_kernel(variant, min_of(rows, kFewRows), gpu);
+    if (workload.is_batch()) add(few_rows, kStreamK);
+    // Only stream-K can run beside a shared level.
+    if (workload.has_shared_level && rows <= 2 * kFewRows && overrides == PlanOverrides{}) return;
+    add(few_rows, kFixedGrid);
+    const int fewest_rows = workload.is_batch() ? kFewRows / 2 : kFewRows;
+    if (rows <= fewest_rows && overrides.kernel != KernelChoice::kHopper) return;
+    if (workload.is_batch()) add(warp_kernel(variant, kConsumerRows, gpu), kFixedGrid);
+  }
+  add(warp_kernel(variant, max_of(rows, kConsumerRows), gpu), persistent);
+  if (!hopper_can_serve(variant, gpu)) return;
+
   // With a page table, the prepass copies V along with K.
   const bool is_paged = workload.page_size > 0;
-  if (can_widen(variant) && is_paged) return add_hopper(widening_hopper_kernel(variant));
-  const Kernel hopper = hopper_kernel(variant, is_paged && variant.rope);
+  if (can_widen(variant) && is_paged) return add_hopper(widening_hopper_kernel(for_hopper));
+  const Kernel hopper = hopper_kernel(for_hopper, is_paged && variant.rope);
   add_hopper(hopper);
   // Gathered pages may take no more memory than the queries and the output do.
   if (!hopper.has_prepass() && workload.box_keys(kCoreMatrixSize) == 0 && is_paged &&
       workload.prepass_keys <= workload.tokens * workload.group) {
-    add_hopper(hopper_kernel(variant, true));
+    add_hopper(hopper_kernel(for_hopper, true));
   }
 }
 
@@ -137,7 +159,9 @@ Workload::Workload(AttentionVariant variant, const AttentionParams& params)
       window_right(params.window_right),
       most_tokens(tokens),
       most_keys(kv_capacity),
-      prepass_keys(kv_capacity) {}
+      prepass_keys(kv_capacity),
+      is_invariant(params.is_batch_invariant),
+      has_bias(params.soft_cap != 0 || params.alibi_heads != 0) {}
 
 Workload::Workload(const AttentionProblem& problem) : Workload(problem.variant, problem.params) {}
 
@@ -152,6 +176,15 @@ Workload::Workload(const BatchProblem& problem) : Workload(problem.variant, prob
   has_kv_indptr = batch.has_kv_indptr;
   page_size = batch.pages.table ? batch.pages.size.value() : 0;
   prepass_keys = nameable_keys(batch);
+  // A tree mask covers only a request's last few keys.
+  may_list_tiles = problem.params.mask.data && !batch.pad_counts &&
+                   (batch.mask_indptr || !batch.mask_element_bits);
+  is_shared_level = batch.is_shared_level;
+  has_shared_level = problem.has_shared_level();
+}
+
+bool Workload::may_split() const {
+  return is_shared_level || (!is_invariant && most_keys > kLongestUnsplitKeys);
 }
 
 std::optional<UnsplitWork> Workload::grid_work(const Kernel& kernel, int tile_rows) const {
@@ -181,6 +214,12 @@ std::optional<UnsplitWork> Workload::grid_work(const Kernel& kernel, int tile_ro
 int Workload::box_keys(int tile_keys) const {
   const int box = page_size > 0 ? std::gcd(page_size, tile_keys & -tile_keys) : tile_keys;
   return box % kCoreMatrixSize == 0 && kv_capacity > 0 ? box : 0;
+}
+
+bool runs_as_batch(const AttentionProblem& problem, const Gpu& gpu) {
+  const AttentionParams& params = problem.params;
+  return params.is_batch_invariant || (params.mask.data && hopper_can_serve(problem.variant, gpu) &&
+                                       rows_of(params, {params.q_len}) > kFewRows);
 }
 
 // The layers of a model repeat a few shapes, and estimating would add a tenth to each eager call.

@@ -52,11 +52,17 @@ struct Workload {
   bool knows_most_tokens = true, has_q_indptr = false, has_kv_indptr = false;
   int page_size = 0;     // 0 without a page table.
   int64_t prepass_keys;  // How many the prepass needs room for.
+  bool is_invariant = false;
+  bool has_bias = false;        // A soft cap or ALiBi.
+  bool may_list_tiles = false;  // It has a custom mask that tile lists can describe.
+  bool is_shared_level = false, has_shared_level = false;
 
   bool operator==(const Workload&) const = default;
 
   bool is_batch() const { return variant.batched; }
   int most_rows() const { return most_tokens * group; }
+  // Whether the work list may split the keys of a tile.
+  bool may_split() const;
   // The tiles of rows of a fixed grid, if one can serve.
   std::optional<UnsplitWork> grid_work(const Kernel& kernel, int tile_rows) const;
   // The keys of a TMA box within a tile of keys, or 0 if the pages are too short for TMA.
@@ -65,6 +71,9 @@ struct Workload {
  private:
   Workload(AttentionVariant variant, const AttentionParams& params);
 };
+
+// Only a batch's kernels are invariant, and only its work list can follow a mask's uneven tiles.
+bool runs_as_batch(const AttentionProblem& problem, const Gpu& gpu);
 
 Choice choose(const Workload& workload, const Gpu& gpu, const PlanOverrides& overrides);
 

@@ -77,11 +77,13 @@ std::optional<float> Estimator::cost_of(const Choice& choice) const {
     cost.key_ns *= kShortPagesSlowdown;
   }
   if (kernel.variant.widens && !is_fp8(given.q)) cost.key_ns *= kHopperWideningSlowdown;
-  if (kernel.has_prepass()) cost.start_us += kPrepassUs;
+  if (workload_.may_list_tiles && kernel.is_warp() && choice.tile_rows > kFewRows)
+    cost.key_ns *= kMaskSlowdown;
+  cost.start_us += (kernel.has_prepass() + kernel.variant.skips_tiles) * kPrepassUs;
   const int copied_columns = kernel.copies_k * given.qk_dim() + kernel.copies_v * given.v_dim();
   machine.prepass_bytes = float(copied_columns * (bytes_of(given.kv) + 2));
 
-  bool combines = choice.schedule == kStreamK || workload_.most_keys > kLongestUnsplitKeys;
+  bool combines = choice.schedule == kStreamK || workload_.may_split();
   if (choice.schedule == kFixedGrid) {
     const std::optional<UnsplitWork> work = workload_.grid_work(kernel, choice.tile_rows);
     if (!work) return {};
@@ -134,7 +136,7 @@ float Estimator::microseconds(const Choice& choice, const Machine& machine,
   } else if (choice.schedule == kStreamK) {
     splits = max_of(longest_keys / kFewRowsStepKeys, 1.0f);
   } else {
-    const bool may_split = workload_.most_keys > kLongestUnsplitKeys && keys_us > 0;
+    const bool may_split = workload_.may_split() && keys_us > 0;
     splits = may_split ? max_of(min_of(longest_keys / kFewestSplitKeys,
                                        machine.workers * longest_us / keys_us),
                                 1.0f)

@@ -18,6 +18,7 @@ std::string describe(const char* kernel, VariantKey key) {
   if (variant.padding) name += "_padding";
   if (variant.compact) name += "_compact";
   if (variant.widens) name += "_widening";
+  if (variant.skips_tiles) name += "_sparse";
   if (variant.batched) name += "_batch";
   if (variant.warp_rows) name += "_rows" + std::to_string(sm80_tiling(variant).rows());
   return name;
@@ -38,6 +39,11 @@ const KernelSource kPrepassSource{
 const KernelSource kWorkListSource{"ops/attention/schedule/work_list.cu",
                                    [](VariantKey) { return std::string("attention_work_list"); },
                                    true};
+const KernelSource kMaskTilesSource{"ops/attention/mask/kernel.cu",
+                                    [](VariantKey) { return std::string("attention_mask_tiles"); }};
+const KernelSource kSharedPrefixSource{
+    "ops/attention/shared_prefix/kernel.cu",
+    [](VariantKey) { return std::string("attention_shared_prefix"); }, true};
 const KernelSource kCombineSource{
     "ops/attention/combine.cu",
     [](VariantKey key) { return "attention_combine_v" + std::to_string(key); }, true};
@@ -104,8 +110,16 @@ std::vector<Library> attention_libraries(AttentionVariant given, const Gpu& gpu)
   for (int rows : {8, 16, 64, 128}) {
     if (rows > kFewRows || !given.is_mla()) add(warp_kernel(given, rows, gpu));
   }
-  if (hopper_can_serve(given, gpu)) add(hopper_kernel(given, given.batched));
-  if (hopper_can_serve(given, gpu) && can_widen(given)) add(widening_hopper_kernel(given));
+  if (!hopper_can_serve(given, gpu)) return libraries;
+  const auto add_hopper = [&](AttentionVariant variant) {
+    add(hopper_kernel(variant, given.batched));
+    if (can_widen(given)) add(widening_hopper_kernel(variant));
+  };
+  add_hopper(given);
+  if (given.batched && given.modifiers) {
+    for (bool has_others : {false, true}) add_hopper(skipping_tiles(given, has_others));
+    libraries.push_back({&kMaskTilesSource});
+  }
   return libraries;
 }
 
@@ -113,6 +127,7 @@ std::vector<Library> batch_libraries(AttentionVariant given, const Gpu& gpu) {
   given.batched = true;
   std::vector<Library> libraries = attention_libraries(given, gpu);
   libraries.insert(libraries.end(), {{&kWorkListSource}, combine_library(given)});
+  if (!given.is_mla()) libraries.push_back({&kSharedPrefixSource});
   if (given.modifiers) {  // The option that adds masks also adds the plain kernels with padding.
     given.modifiers = false, given.padding = true;
     for (const Library& library : attention_libraries(given, gpu)) libraries.push_back(library);

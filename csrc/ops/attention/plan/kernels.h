@@ -10,6 +10,7 @@ namespace flashinfer_lite {
 
 extern const KernelSource kWarpSource, kHopperSource, kMlaSource;
 extern const KernelSource kPrepassSource, kWorkListSource, kCombineSource;
+extern const KernelSource kMaskTilesSource, kSharedPrefixSource;
 
 // The most rows for which the warp kernel gives each warp keys of its own.
 inline constexpr int kFewRows = 16;
@@ -35,6 +36,11 @@ Kernel hopper_kernel(AttentionVariant given, bool gathers = false);
 Kernel widening_hopper_kernel(AttentionVariant given);
 inline bool can_widen(AttentionVariant given) {
   return given.batched && is_fp8(given.kv) && !given.rope;
+}
+// `given` as the Hopper kernel takes it under a custom mask's tile lists.
+inline AttentionVariant skipping_tiles(AttentionVariant given, bool has_other_modifiers) {
+  given.skips_tiles = true, given.modifiers = has_other_modifiers;
+  return given;
 }
 // The variant whose tiles best suit so many rows.
 Kernel warp_kernel(AttentionVariant given, int rows, const Gpu& gpu);

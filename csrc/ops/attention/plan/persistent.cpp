@@ -7,6 +7,9 @@
 namespace flashinfer_lite {
 namespace {
 
+// The device divides the combine kernel's blocks by small_quotient().
+constexpr int kMostLevelItems = 1 << 19;
+
 int resident_blocks(const Sm80Tiling& tiling, const Gpu& gpu) {
   return 2 * (tiling.shared_bytes(false) + 1024) <= gpu.shared_memory ? tiling.blocks_per_sm() : 1;
 }
@@ -74,7 +77,8 @@ Launch plan_warp_ranges(const Planner& planner, const Kernel& kernel, int rows, 
                           .longest_uncut = 3 * step_keys},
                          rows, params);
   const int blocks = params.batch.stream_k_tasks;
-  const bool takes_own_sm = gpu.has_pdl() && blocks * slices <= gpu.sm_count;
+  const bool takes_own_sm =
+      gpu.has_pdl() && blocks * slices <= gpu.sm_count && !planner.workload.has_shared_level;
   return {
       .library = kernel.library(),
       .grid = {blocks, slices},
@@ -111,6 +115,7 @@ Launch plan_mla_ranges(const Planner& planner, BatchParams& params) {
 
 void Planner::stream_k(BatchParams& params) const {
   params.batch.stream_k.most_rows = kMaxExtent;
+  params.batch.overlaps_list = workload.has_shared_level && !choice.kernel.has_prepass();
   // Two tiles of rows can read a request's keys side by side. Any more take further passes.
   const int rows = workload.most_rows() <= 2 * kFewRows ? workload.most_rows() : kFewRows;
   plan.attend = choice.kernel.is_warp()
@@ -146,13 +151,21 @@ void Planner::work_list(BatchParams& params) const {
     workers = gpu.sm_count / cluster;
   }
 
-  const bool may_split = workload.most_keys > kLongestUnsplitKeys;
+  const bool may_split = workload.may_split();
   const int64_t most_tiles =
       rows_of(params, {params.q_len}) / choice.tile_rows + min_of(batch.size, params.q_len);
   const int64_t most_items = most_tiles * params.kv_heads;
   if (!may_split) workers = int(clamp_to<int64_t>(most_items, 1, workers));
   plan.attend.grid[0] = workers * plan.attend.cluster;
   batch.list_tasks = may_split ? kListWaves * workers : 0;
+  if (batch.is_shared_level) {
+    if (most_items >= kMostLevelItems) {
+      fail("a shared level has ", batch.size, " groups of ", params.q_len,
+           " tokens; expected under 2^19 tiles of rows");
+    }
+    batch.list_tasks += int(most_items);
+    batch.work_list.other_cost /= plan.attend.cluster;
+  }
   batch.work_list.workers = workers;
   batch.work_list.key_bytes = key_bytes(kernel.variant);
   batch.work_list.l2_bytes = gpu.l2_bytes;

@@ -1,8 +1,10 @@
 #include "ops/attention/plan/plan.h"
 
 #include "ops/attention/common/softmax_state.h"
+#include "ops/attention/mask/tile_lists.h"
 #include "ops/attention/prepass.h"
 #include "ops/attention/schedule/work_list.h"
+#include "ops/attention/sm90/tiling.h"
 
 namespace flashinfer_lite {
 
@@ -40,6 +42,25 @@ void Planner::prepass() const {
                   .block = {kPrepassThreads, 1}};
 }
 
+void Planner::mask_tiles(BatchParams& params) const {
+  MaskTiles& mask = params.batch.mask_tiles;
+  mask.tile_keys = hopper_tiling(choice.kernel.variant).tile_keys;
+  const int64_t bits = packed_bits(params);
+  const int most_keys = int(min_of<int64_t>(params.kv_capacity, bits));
+  mask.list_pitch = 1 + max_of(ceil_div(most_keys, mask.tile_keys), 1) + kListLookahead;
+  const int lists = first_list(params, params.batch.size, params.q_len);
+  const int64_t entries = int64_t{lists} * mask.list_pitch;
+  if (entries > INT32_MAX) {
+    fail("a mask for ", params.q_len, " tokens and up to ", most_keys, " keys has ", entries,
+         " tiles; expected under 2^31");
+  }
+  plan.scratch.mask_bits = plan.scratch.reserve(
+      (ceil_div<int64_t>(bits, kWordBits) + words_of_tile(kMostMaskTileKeys)) * sizeof(uint32_t));
+  plan.scratch.mask_lists = plan.scratch.reserve(entries * sizeof(uint32_t));
+  plan.mask_tiles = {
+      .library = {&kMaskTilesSource}, .grid = {lists, 1}, .block = {kMaskThreads, 1}};
+}
+
 // Only the device knows which tiles were split, so there is a block for each that could be.
 void Planner::combine_batch(BatchParams& params) const {
   Batch& batch = params.batch;
@@ -61,6 +82,7 @@ void Planner::combine_batch(BatchParams& params) const {
   const int slices = clamp_to(vectors / kCombineThreads / 2, 1, 4);
   const int idle_row_blocks = min_of(ceil_div(gpu.sm_count, 4), params.q_len);
   plan.combine = {.library = combine_library(workload.variant),
+                  .kernel = batch.is_shared_level,
                   .grid = {tasks + ceil_div(idle_row_blocks, slices), slices},
                   .block = {kCombineThreads, 1}};
 }
@@ -91,6 +113,7 @@ AttentionPlan plan_attention(BatchProblem& problem, const Gpu& gpu,
   }
   planner.choice.schedule == ScheduleKind::kStreamK ? planner.stream_k(params)
                                                     : planner.work_list(params);
+  if (planner.choice.kernel.variant.skips_tiles) planner.mask_tiles(params);
   planner.combine_batch(params);
   return plan;
 }

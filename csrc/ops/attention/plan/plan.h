@@ -13,6 +13,7 @@ struct ScratchLayout {
   int64_t bytes = 0;
   int64_t copies[3] = {};  // The prepass's Q, K and V.
   int64_t partial_values = 0, partial_stats = 0, work_list = 0, combine_tasks = 0;
+  int64_t mask_bits = 0, mask_lists = 0;
   std::optional<int64_t> item_counter;  // Unless every item has a block from the start.
 
   int64_t reserve(int64_t more) {
@@ -28,7 +29,7 @@ struct ScratchLayout {
 
 // Launched in this order. Most calls have only `attend`, or that and `combine`.
 struct AttentionPlan {
-  Launch prepass, list, attend, attend_decodes, combine;
+  Launch mask_tiles, prepass, list, attend, attend_decodes, combine;
   int prepass_block_ends[3] = {};  // Its blocks take Q, then K, then V.
   Schedule decode_schedule;        // `attend` has the one in the problem's parameters.
   ScratchLayout scratch;
@@ -52,6 +53,7 @@ struct Planner {
   void stream_k(BatchParams& params) const;
   void work_list(BatchParams& params) const;
   void prepass() const;
+  void mask_tiles(BatchParams& params) const;
   void combine_batch(BatchParams& params) const;
 };
 

@@ -29,6 +29,7 @@ inline constexpr float kUnhiddenShare = 0.38f;
 inline constexpr float kWideningSlowdown = 1.4f;         // fp8 or RoPE in the many-row warp kernel.
 inline constexpr float kHopperWideningSlowdown = 1.25f;  // Of both K and V.
 inline constexpr float kShortPagesSlowdown = 1.25f;      // cp.async in place of TMA.
+inline constexpr float kMaskSlowdown = 2;  // A custom mask in the many-row warp kernel.
 inline constexpr float kPrepassUs = 2.5f;
 
 // Under a table far wider than its requests, the earlier keys that each is taken to have. Values
@@ -55,6 +56,10 @@ inline constexpr int kMostSplitWaves = 4;
 // From so many (request, KV head) pairs for each SM, the start of each item matters more than its
 // keys. A second block on an SM then hides that latency, which the Hopper kernel cannot.
 inline constexpr int kManyItemsPerSm = 4;
+
+// What stream-K takes of an SM beside a shared level, in the unit of kItemCost: for each key, and
+// for each request and KV head.
+inline constexpr float kKeyCostBesideLevel = 0.7f, kItemCostBesideLevel = 150;
 
 // Limits on scratch memory, which are promised in docs/serving.md.
 inline constexpr int kMostPrepassBytes = 512 << 20;

@@ -96,7 +96,8 @@ FIL_HOST_DEVICE Work stream_k_work(const BatchParams& params, const RangeCuts& c
            end = min_of(pass_end, cuts.begin(block.range + 1));
   // A short pass goes uncut to the range that has its middle, unless ranges are shorter still.
   const bool is_uncut =
-      cost - stream_k.start_cost <= uint32_t(stream_k.longest_uncut) && cost <= 2 * cuts.length();
+      params.is_batch_invariant ||
+      (cost - stream_k.start_cost <= uint32_t(stream_k.longest_uncut) && cost <= 2 * cuts.length());
   if (is_uncut) {
     const uint32_t middle = pass_end - 1 - cost / 2;
     end = position <= middle && middle < end ? pass_end : 0;

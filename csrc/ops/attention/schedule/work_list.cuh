@@ -36,7 +36,8 @@ class ListBuilder {
     if (work.blocks > 0) {
       const int splits = listed_splits(params, work, total_cost), items = work.blocks * splits;
       entry.grid = listed_grid(params, work, splits);
-      own = {entry.grid.splits.divide(work.longest_keys).quotient, items, splits > 1 ? items : 0};
+      own = {entry.grid.splits.divide(work.longest_keys).quotient, items,
+             needs_combining(params.batch, splits) ? items : 0};
     }
     if (index < count) candidates_[index] = own;
     sync();
@@ -80,7 +81,7 @@ struct ListedItem {
 
   // One warp of the block that takes the item calls this, so that its splits get combined.
   FIL_DEVICE void post_combine_tasks(const Batch& batch, const WorkList& list) const {
-    if (work.splits <= 1) return;
+    if (!needs_combining(batch, work.splits)) return;
     if (const int copies = tasks_per_split_item(batch, list); lane_id() < copies) {
       batch.combine_tasks[batch.stream_k_tasks + split_item * copies + lane_id()] =
           combine_task(work, lane_id(), copies);

@@ -44,7 +44,8 @@ struct alignas(16) ItemCounter {
 inline constexpr uint64_t kCounterIsReady = 0xfffb'7fd3'ffe9'7fc5;
 
 FIL_HOST_DEVICE bool goes_to_list(const BatchParams& params, Request request) {
-  return request.q_len > 0 && !goes_to_stream_k(params, request);
+  return request.q_len > 0 && !goes_to_stream_k(params, request) &&
+         (request.kv_len > 0 || !params.batch.is_shared_level);
 }
 
 FIL_HOST_DEVICE UnsplitWork listed_work(const BatchParams& params, Request request) {
@@ -57,6 +58,8 @@ FIL_HOST_DEVICE int listed_splits(const BatchParams& params, const UnsplitWork& 
                                   int64_t total_cost) {
   if (params.batch.list_tasks == 0) return 1;  // No block would combine the splits.
   const int all = params.batch.work_list.workers;
+  // The other cost is the host's guess, so it may take no more than two thirds of the workers.
+  total_cost += min_of<int64_t>(params.batch.work_list.other_cost, 2 * total_cost);
   // Rounding must not take a worker from a request whose part is a whole number of them.
   const int workers = int(work.cost() * fast_reciprocal(total_cost) * all + 1e-3f);
   if (workers == 0) return 1;
@@ -76,7 +79,7 @@ FIL_HOST_DEVICE Work listed_item(const BatchParams& params, const ListEntry& ent
                                  int granule) {
   const QTile tile = q_tile(params, entry.grid, entry.request.q_len, item - entry.first_item);
   Work work = split_work(params, entry.request, tile, entry.grid.splits, granule);
-  const int first_split = work.splits > 1 ? split_item_of(entry, item) - tile.split : 0;
+  const int first_split = is_partial(params, work) ? split_item_of(entry, item) - tile.split : 0;
   work.first_state = params.batch.first_list_state + first_split * params.schedule.tile_rows;
   return work;
 }

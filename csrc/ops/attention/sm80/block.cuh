@@ -107,7 +107,7 @@ class Block {
     if (kVariant.hides_padding() && has_padding(params_, work)) rules_.keys.every.end = kHasPadding;
     wait_for_q(work);
 
-    const int q_position = work.request.position(work.tile.query(params_, 0).token);
+    const int rope_origin = Queries::rope_origin(params_, work);
     gemms_.load_q_registers();
     Gemms::O o = {};
     // The main loop. Each warp has its own S, P and O, for its rows or for its KV tiles.
@@ -117,7 +117,7 @@ class Block {
       rules_.load_mask(params_, first_key);
 
       // S = mask(Q K^T), of [rows, kTileKeys]
-      Gemms::S s = gemms_.gemm_qk(kv_.next_k(), first_key - q_position, rope_);
+      Gemms::S s = gemms_.gemm_qk(kv_.next_k(), first_key - rope_origin, rope_);
       rules_.apply(params_, s, first_key, softmax_);
 
       // Only if P would overflow: raise max, and multiply sum and O by 2^(old max - max). A first
@@ -154,7 +154,7 @@ class Block {
   FIL_DEVICE void wait_for_q(const Work& work) {
     kv_.wait_for_oldest();
     __syncthreads();
-    if (Queries::needs_preparing(work)) {
+    if (Queries::needs_preparing(params_, work)) {
       Queries::prepare(params_, work, shared_);
       __syncthreads();
       FIL_UNROLL

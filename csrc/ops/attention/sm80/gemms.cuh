@@ -62,7 +62,7 @@ struct WarpGemms {
       q_registers_[step] = load_q(0, step);
   }
 
-  // S = Q K^T. For RoPE, `position` is the first key's, counted from the Q tile's first token.
+  // S = Q K^T. For RoPE, `position` is the first key's, counted from QLoader::rope_origin().
   FIL_DEVICE S gemm_qk(uint32_t keys, int position, const Rope& rope) const {
     S s = {};
     keys += key_offset_;

@@ -38,6 +38,7 @@ class KvPipeline {
   FIL_DEVICE void seek(const Work& work, KeyRange keys, int kv_warp) {
     stage_ = ring_;
     free_stage_ = last_stage();
+    if (may_be_invariant(kVariant) && params_.is_batch_invariant) keys.begin &= -kKeys;
     first_key_ = keys.begin + kv_warp * kKeys;
     keys_left_ = keys.end - first_key_;
     tiles_ = ceil_div<unsigned>(max_of(keys_left_, 0), kTileStride);

@@ -91,14 +91,17 @@ class PagedKvRows {
     table_ = table_of(pages, work.request).data;
     key_ = first_key +
            (finds_values ? own_row<typename Copies::Value>() : own_row<typename Copies::Key>());
-    end_ = work.keys.any.end;
+    begin_ = work.keys.any.begin, end_ = work.keys.any.end;
     look_up(pages);
   }
 
-  // The table is not read for a key past the end. Nor is its row, so any address will do.
+  // The table is not read for a key past the end. Nor is its row, so any address will do. An
+  // invariant tile may start before the window, where V may hold NaN, and takes the first key
+  // there.
   FIL_DEVICE void look_up(const KvPages& pages) {
     const Indices table{table_, pages.table.stride, pages.table.is_int64};
-    place_ = place_of(pages, table.only_if(key_ < end_), key_);
+    const int key = may_be_invariant(Copies::kVariant) ? max_of(key_, begin_) : key_;
+    place_ = place_of(pages, table.only_if(key < end_), key);
   }
 
   FIL_DEVICE Index next_page() const { return place_.page; }
@@ -153,7 +156,7 @@ class PagedKvRows {
 
   RequestRows rows_, tails_;
   const char* table_;
-  int key_, end_;
+  int key_, begin_, end_;
   KeyPlace place_;           // Of key_, which is this lane's key in the next tile.
   const char *row_, *tail_;  // The addresses that this lane found for the current tile.
 };

@@ -54,20 +54,27 @@ class QLoader {
     cp_async_commit();
   }
 
-  static FIL_DEVICE bool needs_preparing(const Work& work) {
-    return kRescalesQueries || (kRope && work.request.q_len > 1);
+  static FIL_DEVICE bool needs_preparing(const AttentionParams& params, const Work& work) {
+    return kRescalesQueries || rotates(params, work);
   }
 
-  // Rewrites Q in place. RoPE rotates each row by its distance from the tile's first token, from
-  // which the main loop counts the keys' positions too. Each row is also divided by a power of two
-  // so that it fits the MMA's type, and the softmax multiplies scale_of() back in.
+  // The position from which RoPE counts, for both queries and keys. Taking the tile's first token
+  // saves a decode from rotating its query, but makes a row's rounding depend on its tile.
+  static FIL_DEVICE int rope_origin(const AttentionParams& params, const Work& work) {
+    return is_invariant(params) ? 0 : work.request.position(work.tile.query(params, 0).token);
+  }
+
+  // Rewrites Q in place. RoPE rotates each row by its distance from rope_origin(). Each row is also
+  // divided by a power of two so that it fits the MMA's type, and the softmax multiplies scale_of()
+  // back in.
   static FIL_DEVICE void prepare(const AttentionParams& params, const Work& work, uint32_t shared) {
     const QTile& tile = work.tile;
     // 16 lanes share a row. Each half of it has kWords 32-bit words of two columns.
     constexpr int kRowLanes = 16, kWords = kQkColumns / 4;
     constexpr int kLaneWords = ceil_div(kWords, kRowLanes);
     for (int row = threadIdx.x / kRowLanes; row < kRows; row += kThreads / kRowLanes) {
-      const int position = tile.query(params, row).token - tile.query(params, 0).token;
+      const int position =
+          work.request.position(tile.query(params, row).token) - rope_origin(params, work);
       const auto word = [&](int n, int half) -> uint32_t& {
         const int byte = 4 * (n * kRowLanes + threadIdx.x % kRowLanes) + half * kQkColumns;
         return shared_at<uint32_t>(shared + kQOffset + QueryTile::offset(row, byte));
@@ -80,7 +87,7 @@ class QLoader {
         if (pair >= 2 * kWords) break;
         low[n] = unpack<kQ>(word(n, 0));
         high[n] = unpack<kQ>(word(n, 1));
-        if (kRope && work.request.q_len > 1) {
+        if (rotates(params, work)) {
           rotate(low[n].x, high[n].x, rotation_at(rope_frequency(params.rope, pair), position));
           rotate(low[n].y, high[n].y, rotation_at(rope_frequency(params.rope, pair + 1), position));
         }
@@ -109,6 +116,13 @@ class QLoader {
   }
 
  private:
+  static FIL_DEVICE bool is_invariant(const AttentionParams& params) {
+    return may_be_invariant(kVariant) && params.is_batch_invariant;
+  }
+  static FIL_DEVICE bool rotates(const AttentionParams& params, const Work& work) {
+    return kRope && (work.request.q_len > 1 || is_invariant(params));
+  }
+
   uint32_t shared_;
   int rows_left_;
   const char *sources_[Copy::kPasses], *tails_[Copy::kPasses];

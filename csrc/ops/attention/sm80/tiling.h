@@ -13,6 +13,13 @@ inline constexpr int kLargestCluster = 16;  // In blocks.
 inline constexpr int kClusterRun = 8;       // Adjacent output vectors with one owner in a cluster.
 inline constexpr int kMostValueColumns = 256;  // The widest O that a block accumulates.
 
+// Each size of Q tile sums in its own order, so batch-invariant calls all take this one.
+inline constexpr int kInvariantWarpRows = 64;
+
+FIL_HOST_DEVICE constexpr bool may_be_invariant(AttentionVariant variant) {
+  return variant.batched && variant.warp_rows == kInvariantWarpRows;
+}
+
 // A wider O is sliced by columns over this many blocks along gridDim.y. Each computes all of S.
 FIL_HOST_DEVICE constexpr int value_slices(AttentionVariant variant) {
   return ceil_div(variant.v_dim(), kMostValueColumns);

@@ -42,7 +42,7 @@ class BatchStart {
       if (lists_here()) make_list(request);
       first = find_item(params_, list(), worker_.index, kTileKeys);
       if (!is_speculative) break;
-      if (warp_uniform(first.work.tile.rows) > 0)
+      if (!kVariant.skips_tiles && warp_uniform(first.work.tile.rows) > 0)
         Prefetch<kKey, kThreads>::q_and_first_keys(params_, first.work);
       pdl_wait();
       const Request verified = own_request();

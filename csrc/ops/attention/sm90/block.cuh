@@ -1,6 +1,7 @@
 // What the producers and consumers of a block share: this variant's shapes, and its shared memory.
 #pragma once
 
+#include "ops/attention/mask/tile_lists.h"
 #include "ops/attention/sm90/tile_ring.cuh"
 #include "ops/attention/sm90/work_queue.cuh"
 #include "ptx/named_barrier.cuh"
@@ -10,7 +11,7 @@ namespace flashinfer_lite {
 constexpr VariantKey kKey = FLASHINFER_LITE_VARIANT;
 constexpr AttentionVariant kVariant = variant_of<AttentionVariant>(kKey);
 constexpr HopperTiling kTiling = hopper_tiling(kVariant);
-constexpr bool kBatched = kVariant.batched;
+constexpr bool kBatched = kVariant.batched, kSkipsTiles = kVariant.skips_tiles;
 constexpr bool kWidensK = kTiling.fp8_key_bytes > 0, kWidensV = kTiling.fp8_value_bytes > 0;
 constexpr DType kQkType = kVariant.q, kPvType = is_fp8(kVariant.kv) ? DType::kFloat16 : kQkType;
 constexpr int kTileKeys = kTiling.tile_keys, kQBuffers = kTiling.query_buffers;
@@ -65,9 +66,13 @@ struct alignas(16) WorkDescriptor {
     Request request;
     // A single request sets this on its last item. A batch learns of the end too late for that, and
     // sets it on an extra descriptor that holds no item.
-    int is_last;
-    int is_partial;
+    int16_t is_last;
+    int16_t is_partial;
     float value_scale;
+    // With kSkipsTiles, tiles.first_key is the first entry of a tile list, and these are its index
+    // and the request's first bit in the packed mask.
+    int list_index;
+    int64_t mask_origin;
   };
 
   Row rows[kConsumerRows];

@@ -20,6 +20,7 @@
 #include "ops/attention/common/logits.cuh"
 #include "ops/attention/sm90/block.cuh"
 #include "ops/attention/sm90/gemms.cuh"
+#include "ops/attention/sm90/tile_walk.cuh"
 
 namespace flashinfer_lite {
 
@@ -57,7 +58,7 @@ class Consumer {
       add_to_l(row_sums);
       start_qk();  // S = Q K^T, for the next tile
       start_pv();  // O += P V
-      rules_.load_mask(params_, first_key_);
+      tiles_.load_mask(params_, rules_);
       wgmma_wait<2>(s_);  // S is ready, while both commit groups of P V may still run.
     }
   }
@@ -110,11 +111,14 @@ class Consumer {
   FIL_DEVICE void compute_p(bool is_first_tile, float (&row_sums)[2]) {
     k_.release(blocks_);
     if (--tiles_left_ == 0 && kQBuffers == 1) mbarrier_at(descriptor().q_empty).arrive();
-    if (__builtin_expect(is_first_tile | !rules_.is_noop(first_key_, softmax_), false)) {
-      rules_.apply(params_, s_, first_key_, softmax_);  // Masks, soft cap and ALiBi.
+    if (__builtin_expect(
+            is_first_tile | tiles_.is_masked() | !rules_.is_noop(tiles_.first_key(), softmax_),
+            false)) {
+      rules_.apply(params_, s_, tiles_.first_key(), softmax_);  // Masks, soft cap and ALiBi.
+      tiles_.apply_mask(s_);
       if (is_first_tile) softmax_.raise_max(s_, [](const auto&) {});
     }
-    first_key_ += kTileKeys;
+    tiles_.advance();
     wgmma_wait<1>(s_);  // The early steps of P V are done, so their part of p_ is free.
     exp2_steps(0, kEarlySteps, row_sums);
     pin_early_exp2(row_sums);
@@ -125,7 +129,7 @@ class Consumer {
   }
 
   FIL_DEVICE void raise_max_and_recompute_p(float (&row_sums)[2]) {
-    softmax_.raise_max(s_, [&](const auto& factors) { o_.scale_rows(factors); });
+    softmax_.raise_max(s_, [&](const auto& factors) { o_.scale_rows(factors); }, row_sums);
     row_sums[0] = row_sums[1] = 0;
     exp2_steps(0, kSteps, row_sums);
   }
@@ -160,10 +164,10 @@ class Consumer {
     const WorkDescriptor::Item item = descriptor().item;
     rules_.request = kBatched ? item.request : Request{params_.q_len, item.request.kv_len};
     rules_.keys = item.keys;
-    first_key_ = item.tiles.first_key;
     tiles_left_ = warp_uniform(item.tiles.count);
     is_last_ = warp_uniform(item.is_last);
     if (kBatched && is_last_) return;
+    tiles_.start(params_, item);
     epilogue_.is_partial =
         kBatched ? item.is_partial : params_.schedule.merge == SplitMerge::kKernel;
     float scales[2], sinks[2];
@@ -179,7 +183,7 @@ class Consumer {
       epilogue_.factors[r] = item.value_scale;
     }
     softmax_.start(scales, sinks);
-    rules_.load_mask(params_, first_key_);
+    tiles_.load_mask(params_, rules_);
     mbarrier_at(descriptor().empty).arrive();
   }
 
@@ -231,7 +235,8 @@ class Consumer {
   const uint32_t shared_;
   KRing k_;
   VRing v_;
-  int round_ = 0, first_key_, tiles_left_;
+  int round_ = 0, tiles_left_;
+  std::conditional_t<kSkipsTiles, ListedTileWalk, DenseTileWalk> tiles_;
   uint32_t q_tile_;
   bool is_last_;  // In a batch: past the last item. See WorkDescriptor::Item.
   Epilogue epilogue_;

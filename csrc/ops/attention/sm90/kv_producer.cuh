@@ -71,11 +71,25 @@ FIL_DEVICE void produce_batch(const BatchParams& params, WorkList& list, WorkQue
   for (;; ++round) {
     const Work& work = queue.take(round, worker.rank);
     if (warp_uniform(work.tile.rows) == 0) break;
-    const int lead =
-        min_of<int>(warp_uniform(key_tiles(params, work, kTileKeys).count), kLeadTiles) - 1;
-    loader.load(work, [&](int tiles_left) {
-      if (tiles_left == lead) schedule(round + 1);
-    });
+    const auto scheduling_within = [&](int tiles) {
+      return [&, lead = min_of(tiles, kLeadTiles) - 1](int tiles_left) {
+        if (tiles_left == lead) schedule(round + 1);
+      };
+    };
+    if constexpr (kSkipsTiles) {
+      const ListedTiles listed = listed_tiles(params, work);
+      int tiles_left = max_of<int>(warp_uniform(listed.count), 1);
+      const auto after_tile = scheduling_within(tiles_left);
+      FIL_ROLLED
+      for (TileCursor cursor(params, listed.index, listed.first); tiles_left > 0;
+           cursor.advance()) {
+        loader.load(work, {cursor.tile().first_key(), 1}, [](int) {});
+        after_tile(--tiles_left);
+      }
+    } else {
+      const KeyTiles tiles = key_tiles(params, work, kTileKeys);
+      loader.load(work, tiles, scheduling_within(warp_uniform(tiles.count)));
+    }
   }
   // The consumers wait for a next K tile before they learn that no item follows, so one more stage
   // is marked full. Nobody releases it, so a copy of the ring fills it and the drain ignores it.

@@ -31,11 +31,10 @@ class PageLoader {
 
   FIL_DEVICE Ring ring() const { return ring_; }
 
-  // Loads an item's tiles, and calls after_tile(how many are left) as each is issued. Every
-  // instruction here delays the softmax of the consumer warps on the same warp scheduler.
+  // Loads adjacent tiles of an item, and calls after_tile(how many are left) as each is issued.
+  // Every instruction here delays the softmax of the consumer warps on the same warp scheduler.
   template <class AfterTile>
-  FIL_DEVICE void load(const Work& work, AfterTile after_tile) {
-    const KeyTiles tiles = key_tiles(params_, work, kKeys);
+  FIL_DEVICE void load(const Work& work, KeyTiles tiles, AfterTile after_tile) {
     int first_key = warp_uniform(tiles.first_key), count = warp_uniform(tiles.count),
         tiles_left = count;
     const auto count_down = [&] { after_tile(--tiles_left); };

@@ -101,14 +101,25 @@ class QProducer {
     constexpr bool kPadding = kVariant.hides_padding();
     const int unmasked_end =
         kPadding && has_padding(params_, work) ? kHasPadding : work.keys.every.end;
-    if (lane_id() == 0) {
-      descriptor_.item = {{work.keys.any, {work.keys.every.begin, unmasked_end}},
-                          key_tiles(params_, work, kTileKeys),
-                          work.request,
-                          is_last,
-                          is_partial(params_, work),
-                          params_.value_scale.at(0, tile.kv_head)};
-    }
+    WorkDescriptor::Item item{{work.keys.any, {work.keys.every.begin, unmasked_end}},
+                              key_tiles(params_, work, kTileKeys),
+                              work.request,
+                              is_last,
+                              is_partial(params_, work),
+                              params_.value_scale.at(0, tile.kv_head)};
+    if constexpr (kSkipsTiles) follow_tile_list(params_, work, item);
+    if (lane_id() == 0) descriptor_.item = item;
+  }
+
+  // A split takes a part of the list, and not of the keys. If that part is empty, it runs one tile
+  // in which it sees no key.
+  static FIL_DEVICE void follow_tile_list(const auto& params, const Work& work,
+                                          WorkDescriptor::Item& item) {
+    const ListedTiles listed = listed_tiles(params, work);
+    item.keys = listed.count > 0 ? unsplit_keys(params, work) : TileKeys{};
+    item.tiles = {listed.first.entry, max_of(listed.count, 1)};
+    item.list_index = listed.index;
+    item.mask_origin = packed_origin(params, work.request);
   }
 
   FIL_DEVICE void load_q() const {

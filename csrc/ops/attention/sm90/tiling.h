@@ -78,14 +78,15 @@ FIL_HOST_DEVICE constexpr HopperTiling hopper_tiling(AttentionVariant variant) {
   };
   // S and P must fit in the registers that O leaves. Where Q K^T is cheap, the softmax is the
   // bottleneck, and more keys in a tile amortise its fixed cost.
-  const bool is_cheap = tiling.qk_bytes == kPanelBytes && !variant.modifiers;
-  tiling.tile_keys = variant.v_dim() > 128  ? (variant.modifiers ? 64 : 80)
+  const bool is_plain = !variant.modifiers && !variant.skips_tiles;
+  const bool is_cheap = tiling.qk_bytes == kPanelBytes && is_plain;
+  tiling.tile_keys = variant.v_dim() > 128  ? (is_plain ? 80 : 64)
                      : !is_cheap            ? 128
                      : variant.v_dim() > 64 ? 160
                                             : 192;
   // A fourth warpgroup leaves the consumers fewer registers, and fp8 stages leave less memory.
   if (variant.widens) {
-    tiling.tile_keys = variant.v_dim() > 128 ? 48 : variant.modifiers ? 96 : 128;
+    tiling.tile_keys = variant.v_dim() > 128 ? 48 : is_plain ? 128 : 96;
     if (tiling.shared_bytes() > kHopperSharedMemory)
       tiling.tile_keys = min_of(tiling.tile_keys, 96);
   }
@@ -131,6 +132,7 @@ FIL_HOST_DEVICE KeyTiles key_tiles(const AttentionParams& params, const Work& wo
 FIL_HOST_DEVICE KeyTiles key_tiles(const BatchParams& params, const Work& work, int tile_keys) {
   KeyRange keys = work.keys.any;
   if (params.batch.pages.table) keys.begin &= -max_of(params.schedule.box_keys, 1);
+  if (params.is_batch_invariant) keys.begin -= unsigned(keys.begin) % tile_keys;
   return {keys.begin, max_of(ceil_div(keys.size(), tile_keys), 1)};
 }
 
