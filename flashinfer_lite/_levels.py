@@ -7,12 +7,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
+from ._arguments import Result
 from ._attention_wrapper import AttentionWrapper
 from ._metadata import key_counts, offsets
 from ._torch_private import assert_on_device
 
 METADATA = ("q_indptr", "kv_indptr", "page_indices", "last_page_len")
+_NO_LEVEL: dict[str, Any] = dict.fromkeys(METADATA)
 
 
 class Level(AttentionWrapper):
@@ -22,13 +25,20 @@ class Level(AttentionWrapper):
     of them as they were.
     """
 
-    def __init__(self, workspace: Tensor, kv_layout: str, graph: bool, *buffers: Tensor) -> None:
-        super().__init__(
-            workspace, kv_layout, graph, False, **dict(zip(METADATA, buffers, strict=False))
-        )
+    def __init__(
+        self, workspace: Tensor, kv_layout: str, graph: bool, invariant: bool, *buffers: Tensor
+    ) -> None:
+        named = dict(zip(METADATA, buffers, strict=False))
+        super().__init__(workspace, kv_layout, graph, invariant, **named)
         self._require_buffers(*METADATA)
         self._pending: tuple = ()
         self._has_hint = False
+        self.shared_levels: list[Level] = []  # Those whose tensors this level's calls also read.
+
+    def _on_capture(self, q: Tensor) -> None:
+        super()._on_capture(q)
+        for level in self.shared_levels:
+            level._on_capture(q)
 
     def _adopt(self, *plan: Any) -> None:  # type: ignore[override]
         options, shapes, placed = plan[:3]
@@ -50,6 +60,30 @@ class Level(AttentionWrapper):
             return None
         groups = self.arguments["last_page_len"].numel()
         return rows if groups == 1 else 1 if groups == rows else None
+
+    def attend(
+        self,
+        tensors: tuple,
+        scales: tuple,
+        shared: "Level | None",
+        sinks: Tensor | None,
+        window_left: int,
+        out: Tensor | None,
+        lse: Tensor | None,
+        return_lse: bool = False,
+    ) -> Result:
+        """One call of the operator, over this level's keys and those of a `shared` one."""
+        (q, k, v), (q_scale, k_scale, v_scale) = tensors, scales
+        prefix = _NO_LEVEL if shared is None else shared.arguments
+        hint = self.max_q_len(q.shape[0] if q.dim() else 0)
+        call = Level._run if is_dynamo_compiling() else self._call
+        return call(
+            self, q, k, v, sinks=sinks, return_lse=return_lse, out=out, lse=lse, max_q_len=hint,
+            window_left=window_left, q_scale=q_scale, k_scale=k_scale, v_scale=v_scale,
+            prefix_q_indptr=prefix["q_indptr"], prefix_kv_indptr=prefix["kv_indptr"],
+            prefix_page_indices=prefix["page_indices"],
+            prefix_last_page_len=prefix["last_page_len"],
+        )  # fmt: skip
 
 
 def as_pages_of_one_key(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, tuple[int, int]]:

@@ -62,6 +62,9 @@ class MultiLevelCascadeAttentionWrapper:
 
     The workspace only names the device. With `use_cuda_graph`, each plan is copied to the buffers,
     one of each kind for each level, which fix the numbers of groups.
+
+    With `batch_invariant`, here or in `plan`, a request's bits do not depend on the other requests.
+    They do depend on how its keys are divided into levels, which then run one by one.
     """
 
     def __init__(
@@ -74,6 +77,8 @@ class MultiLevelCascadeAttentionWrapper:
         paged_kv_indptr_buf_arr: Sequence[Tensor] | None = None,
         paged_kv_indices_buf_arr: Sequence[Tensor] | None = None,
         paged_kv_last_page_len_buf_arr: Sequence[Tensor] | None = None,
+        *,
+        batch_invariant: bool = False,
     ) -> None:
         check_count("num_levels", num_levels)
         if num_levels < 1:
@@ -90,8 +95,11 @@ class MultiLevelCascadeAttentionWrapper:
                 paged_kv_last_page_len_buf_arr=paged_kv_last_page_len_buf_arr,
             )
         self._levels = [
-            Level(float_workspace_buffer, kv_layout, use_cuda_graph, *own) for own in buffers
+            Level(float_workspace_buffer, kv_layout, use_cuda_graph, batch_invariant, *own)
+            for own in buffers
         ]
+        self._levels[-1].shared_levels = self._levels[:-1]
+        self._levels_in_use = self._levels
 
     def reset_workspace_buffer(
         self, float_workspace_buffer: Tensor, int_workspace_buffers: Sequence[Tensor]
@@ -121,6 +129,7 @@ class MultiLevelCascadeAttentionWrapper:
         *,
         o_data_type: DataType | None = None,
         max_token_per_sequence: int | None = None,
+        batch_invariant: bool = False,
     ) -> None:
         """`BatchPrefillWithPagedKVCacheWrapper.plan`, with a list of each tensor for the levels.
 
@@ -138,6 +147,7 @@ class MultiLevelCascadeAttentionWrapper:
                 "level does not know its queries' positions (rotate q and K beforehand)"
             )
         _check_window(window_left)
+        is_invariant = levels[-1]._is_invariant(batch_invariant)
         all_tensors = _by_level(
             len(levels),
             qo_indptr_arr=qo_indptr_arr,
@@ -151,7 +161,7 @@ class MultiLevelCascadeAttentionWrapper:
             options = dict(
                 pos_encoding_mode=pos_encoding_mode, causal=causal if is_last else False,
                 window_left=window_left, logits_soft_cap=logits_soft_cap, sm_scale=sm_scale,
-                rope_scale=rope_scale, rope_theta=rope_theta,
+                rope_scale=rope_scale, rope_theta=rope_theta, batch_invariant=is_invariant,
                 max_q_len=hint or level._longest_query(metadata["q_indptr"]),
             )  # fmt: skip
             level._plan(
@@ -160,6 +170,10 @@ class MultiLevelCascadeAttentionWrapper:
             )  # fmt: skip
         for level in levels:
             level.commit()
+        # Whether a level is empty depends on the other requests, so invariance must keep it.
+        self._levels_in_use = [
+            x for x in levels[:-1] if is_invariant or x.arguments["page_indices"].numel()
+        ] + levels[-1:]
 
     def run(
         self,
@@ -179,35 +193,39 @@ class MultiLevelCascadeAttentionWrapper:
 
         `window_left` replaces the plan's for this call. The rest is as in `batch_attention`.
         """
-        last = self._levels[-1]
-        window = last.arguments["window_left"] if window_left is None else window_left
-        _check_window(window)
+        levels = self._levels_in_use
+        last = levels[-1]
+        planned = last.arguments
+        if window_left is not None:
+            _check_window(window_left)
+        window = planned["window_left"] if window_left is None else window_left
         check_tensor("q", q)
-        check_flag("return_lse", return_lse)
         tensors = (q, *paged_k_and_v(paged_kv_cache))
-        rows = q.shape[0] if q.dim() else 0
-        scales = {"q_scale": q_scale, "k_scale": k_scale, "v_scale": v_scale}
-        results = {"out": out, "lse": lse, "return_lse": return_lse}
-        levels = [x for x in self._levels[:-1] if x.arguments["page_indices"].numel()] + [last]
-
-        def attend(level: Level, **options: Any) -> Result:
-            call = Level._run if is_dynamo_compiling() else level._call
-            return call(level, *tensors, max_q_len=level.max_q_len(rows), **scales, **options)
-
+        scales = q_scale, k_scale, v_scale
         if len(levels) == 1:
-            return attend(last, sinks=sinks, window_left=window, **results)
-        if window >= 0 and window < _capacity(levels):
+            return last.attend(tensors, scales, None, sinks, window, out, lse, return_lse)
+        is_invariant = planned["batch_invariant"]
+        if window >= 0 and (is_invariant or window < _capacity(levels)):
             run = _run_in_window
             if is_dynamo_compiling():  # Inductor may lose the offset of a view by `as_strided`.
                 run = torch.compiler.disable(run)
-            return run(levels, tensors, window, {"sinks": sinks} | scales | results)
+            options = dict(
+                q_scale=q_scale, k_scale=k_scale, v_scale=v_scale, sinks=sinks, out=out, lse=lse,
+                return_lse=return_lse,
+            )  # fmt: skip
+            return run(levels, tensors, window, options)
 
-        dtype = last.arguments["o_dtype"] or _output_type(q, out)
-        values = q.new_empty((len(levels), *q.shape), dtype=dtype)
+        # One call serves the last level and the one before it, but not invariantly.
+        shared, others = (None, levels[:-1]) if is_invariant else (levels[-2], levels[:-2])
+        if not others:
+            return last.attend(tensors, scales, shared, sinks, -1, out, lse, return_lse)
+        check_flag("return_lse", return_lse)
+        dtype = planned["o_dtype"] or _output_type(q, out)
+        values = q.new_empty((len(others) + 1, *q.shape), dtype=dtype)
         weights = q.new_empty(values.shape[:-1], dtype=torch.float32)
-        for index, level in enumerate(levels):
-            own_sinks = sinks if level is last else None  # A sink counts once in a row's sum.
-            attend(level, sinks=own_sinks, window_left=-1, out=values[index], lse=weights[index])
+        for index, level in enumerate(others):  # Without sinks, which count once in a row's sum.
+            level.attend(tensors, scales, None, None, -1, values[index], weights[index])
+        last.attend(tensors, scales, shared, sinks, -1, values[-1], weights[-1])
         binding = _dispatch if is_dynamo_compiling() else _native
         merged = binding.merge_states(values.transpose(0, 1), weights.transpose(0, 1), out, lse)
         return merged if return_lse else merged[0]
@@ -227,8 +245,7 @@ def _run_in_window(levels: list[Level], tensors: tuple, window: int, options: di
     changes["max_q_len"] = arguments["max_q_len"] or last.max_q_len(len(q))
     result = _native.batch_attention(q, single_k, single_v, **arguments | keys | changes | options)
     if _native.is_capturing(q):
-        for level in levels:
-            level._on_capture(q)
+        last._on_capture(q)
     return result
 
 

@@ -1,6 +1,6 @@
 """The attention back end that vLLM loads for `--attention-backend FLASHINFER_LITE`.
 
-The kernels read vLLM's lengths and block tables where they are, so a step needs no planning, and a
+The kernels read vLLM's lengths and block tables where they are, so the host plans nothing, and a
 CUDA graph serves any batch. Whatever `Backend` does not declare, vLLM refuses at start-up.
 """
 
@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm import envs
 from vllm.v1.attention.backend import (
     AttentionBackend,
     AttentionCGSupport,
@@ -30,6 +31,8 @@ _FP8_TYPES = {
     "fp8_e4m3": torch.float8_e4m3fn,
     "fp8_e5m2": torch.float8_e5m2,
 }
+# A smaller batch has little to gain from a shared prefix, so no step of it searches for one.
+_FEWEST_SHARING_REQUESTS = 8
 
 
 class Backend(AttentionBackend):
@@ -65,6 +68,10 @@ class Backend(AttentionBackend):
         return True
 
     @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True
+
+    @classmethod
     def supports_compute_capability(cls, capability: Any) -> bool:
         return capability.major >= 8
 
@@ -81,20 +88,29 @@ class Backend(AttentionBackend):
 
 @dataclasses.dataclass
 class Metadata:
-    """One step's batch. The tensors are vLLM's own buffers, which it refills before each replay."""
+    """One step's batch. The tensors are buffers, which are refilled before each replay."""
 
     query_start_loc: Tensor
     max_query_len: int
     seq_lens: Tensor
     block_table: Tensor
+    shared_prefix_len: Tensor | None
 
 
 class MetadataBuilder(AttentionMetadataBuilder[Metadata]):
     _cudagraph_support = AttentionCGSupport.ALWAYS
     supports_draft_decode_metadata_update = True
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:  # It is abstract in the base class.
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        may_share = (
+            self.vllm_config.cache_config.enable_prefix_caching
+            and not envs.VLLM_BATCH_INVARIANT
+            and not getattr(self.kv_cache_spec, "sliding_window", None)
+        )
+        self._prefix_len = None
+        if may_share:
+            self._prefix_len = torch.zeros((), dtype=torch.int64, device=self.device)
 
     def build(
         self,
@@ -105,12 +121,30 @@ class MetadataBuilder(AttentionMetadataBuilder[Metadata]):
         batch = common_attn_metadata
         if batch.causal is not True:
             raise ValueError(f"the batch is not causal; expected one that is, for {NAME}")
-        return Metadata(
-            batch.query_start_loc, batch.max_query_len, batch.seq_lens, batch.block_table_tensor
-        )
+        is_large = batch.seq_lens.shape[0] >= _FEWEST_SHARING_REQUESTS
+        metadata = Metadata(
+            batch.query_start_loc, batch.max_query_len, batch.seq_lens, batch.block_table_tensor,
+            self._prefix_len if is_large else None,
+        )  # fmt: skip
+        self.update_draft_decode_metadata(metadata)
+        return metadata
 
     def update_draft_decode_metadata(self, metadata: Metadata) -> None:
-        """Nothing is derived from the buffers, so they are all that a draft step must update."""
+        """Finds the shared prefix on the device, since vLLM's `common_prefix_len` is always 0."""
+        if metadata.shared_prefix_len is not None:
+            _find_shared_prefix(metadata, self.kv_cache_spec.block_size, metadata.shared_prefix_len)
+        elif self._prefix_len is not None:  # A graph for more requests may serve this step.
+            self._prefix_len.zero_()
+
+
+def _find_shared_prefix(batch: Metadata, block_size: int, out: Tensor) -> None:
+    """Writes how many cached keys all requests but padding have in the first one's blocks."""
+    queries = batch.query_start_loc.diff()
+    table = batch.block_table[: len(queries)]
+    blocks = (table == table[:1]).cumprod(1).sum(1)
+    keys = (blocks * block_size).minimum(batch.seq_lens - queries)
+    is_request = (queries > 0) & (batch.seq_lens > 0)
+    torch.amin(keys.where(is_request, keys[0]), 0, out=out)
 
 
 class Attention(AttentionImpl[Metadata]):
@@ -138,6 +172,7 @@ class Attention(AttentionImpl[Metadata]):
         self.kv_cache_dtype, self.fp8_type = kv_cache_dtype, _FP8_TYPES.get(kv_cache_dtype)
         self.window_left = -1 if sliding_window is None else sliding_window - 1
         self.logits_soft_cap, self.sinks = logits_soft_cap, sinks
+        self.batch_invariant = envs.VLLM_BATCH_INVARIANT
         # vLLM makes its GPU the default device while it creates a model.
         self.alibi_slopes = (
             None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32)
@@ -190,7 +225,8 @@ class Attention(AttentionImpl[Metadata]):
             kv_lens=attn_metadata.seq_lens, kv_layout="HND", causal=True,
             window_left=self.window_left, logits_soft_cap=self.logits_soft_cap,
             alibi_slopes=self.alibi_slopes, sm_scale=self.scale, k_scale=k_scale, v_scale=v_scale,
-            sinks=self.sinks, out=output,
+            sinks=self.sinks, out=output, shared_prefix_len=attn_metadata.shared_prefix_len,
+            batch_invariant=self.batch_invariant,
         )  # fmt: skip
         return output
 

@@ -10,8 +10,14 @@ from torch import Tensor
 
 from . import _requests
 from ._common import Forms, Scale, at_least_float32, cpu_path, softmax
+from ._merge import merge_states
 
 _LOGITS_PER_CHUNK = 1 << 24
+# The arguments that a shared level has in common with the requests. Sinks count with those alone.
+_OF_EVERY_LEVEL = {
+    *("q", "k", "v", "kv_layout", "logits_soft_cap"),
+    *("sm_scale", "q_scale", "k_scale", "v_scale", "o_scale"),
+}
 
 
 def attention(
@@ -162,6 +168,10 @@ def batch_attention(
     gathers = _requests.key_gathers(
         k, block_tables, kv_indptr, page_indices, kv_lens, last_page_len, kv_starts, kv_ends
     )
+    # Under a window the hint has no effect, and the first pages may be anything.
+    if shared_prefix_len is not None and gathers and options.get("window_left", -1) < 0:
+        spans = _requests.query_rows(q.shape[:-2].numel(), len(gathers), q_indptr)
+        _requests.check_shared_prefix(int(shared_prefix_len), k, gathers, spans)
     masks = custom_mask if packed_custom_mask is None else packed_custom_mask
     mask_starts = [] if mask_indptr is None else mask_indptr.tolist()
 
@@ -262,7 +272,26 @@ def _single_on_cpu(k: Tensor, kv_len: Tensor | None = None, **arguments: Any) ->
     _write(attention, k=k, kv_len=kv_len, **arguments)
 
 
-cpu_path("batch_attention", results=_results)(functools.partial(_write, batch_attention))
+def _with_shared_level(
+    prefix_q_indptr: Tensor | None = None,
+    prefix_kv_indptr: Tensor | None = None,
+    prefix_page_indices: Tensor | None = None,
+    prefix_last_page_len: Tensor | None = None,
+    **arguments: Any,
+) -> tuple[Tensor, Tensor]:
+    """`batch_attention`, in which groups of rows may also see the keys of a cascade's level."""
+    own = batch_attention(**arguments)
+    if prefix_q_indptr is None:
+        return own
+    shared = batch_attention(
+        q_indptr=prefix_q_indptr, kv_indptr=prefix_kv_indptr, page_indices=prefix_page_indices,
+        last_page_len=prefix_last_page_len,
+        **{name: x for name, x in arguments.items() if name in _OF_EVERY_LEVEL},
+    )  # fmt: skip
+    return merge_states(*(torch.stack(parts, 1) for parts in zip(shared, own, strict=True)))
+
+
+cpu_path("batch_attention", results=_results)(functools.partial(_write, _with_shared_level))
 cpu_path("mla_attention", results=_mla_results)(functools.partial(_write, mla_attention))
 
 

@@ -53,6 +53,23 @@ def key_gathers(
     return _paged(k, "page_indices", [page_indices[row] for row in rows], kv_lens, last_page_len)
 
 
+def check_shared_prefix(length: int, k: Tensor, gathers: list[Gather], rows: list[slice]) -> None:
+    """Raises where a kernel would give a request the first one's keys in place of its own."""
+    page_count, page_size = k.shape[:2]
+    page_of_slot = torch.arange(page_count, device=k.device)[:, None].expand(-1, page_size)
+    first = gathers[0](page_of_slot, 0, -1)
+    shared = min(max(length, 0), len(first)) // page_size * page_size
+    for b, (gather, span) in enumerate(zip(gathers, rows, strict=True)):
+        if queries := span.stop - span.start:
+            own = gather(page_of_slot, queries, -1)
+            if len(own) - queries >= shared and not torch.equal(own[:shared], first[:shared]):
+                common = int((own[:shared] != first[:shared]).nonzero()[0])
+                raise ValueError(
+                    f"shared_prefix_len is {length}; expected at most {common}, the keys that "
+                    f"request {b} has in the first request's pages"
+                )
+
+
 def flat_mask(mask: Tensor, request: int, start: int, queries: int, keys: int) -> Tensor:
     """A request's bool `[M, N]` mask, from element `start` of a bool or a packed one."""
     size = queries * keys if mask.dtype == torch.bool else -(-queries * keys // 8)

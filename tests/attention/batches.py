@@ -144,6 +144,25 @@ class Batch(Attention):
                 given["page_indices"].narrow(0, given["kv_indptr"][b], unseen)[:] = garbage(unseen)
         return self
 
+    def sharing(self, length):
+        """Gives the requests the first one's pages for the first `length` keys, and says so.
+
+        Only whole pages are shared, and a request that has fewer keys keeps its own.
+        """
+        size, given, starts = self.k.shape[self.layout.index("N") - 3], self.metadata, []
+        pages = max(min(length, self.keys[0]), 0) // size
+        tables = given.get("block_tables")
+        if tables is None:
+            tables = [given["page_indices"][start:] for start in given["kv_indptr"].tolist()]
+        for b, start in enumerate(offsets(self.keys)[1:-1], 1):
+            if self.keys[b] >= pages * size:
+                tables[b][:pages] = tables[0][:pages]
+                starts.append(start)
+        for x in self.slots, bits(self.dense_k), bits(self.dense_v):
+            for start in starts:
+                x[start : start + pages * size] = x[: pages * size]
+        return self.using(shared_prefix_len=self.tensor(length, self.index))
+
     def padded_between_keys(self, density=0.1, requests=None):
         """Marks random slots of a padded cache as padding, in all requests or in those given."""
         is_padding = torch.rand(len(self.keys), self.k.shape[self.layout.index("N") - 3]) < density

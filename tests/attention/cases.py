@@ -2,6 +2,7 @@
 
 import torch
 
+from flashinfer_lite import _native
 from tests.attention.batches import DECODES, MIXED, Batch, Mla
 from tests.attention.problems import ALIBI, DECODE, DEFAULT, ROPE, Attention, Variant, pack_bits
 from tests.support.checking import BF16, E4M3, F16, poisoned
@@ -62,7 +63,20 @@ def batch(kind, requests, configure=lambda p: None, plan=None, **form):
     return make
 
 
+def shared_prefix(p):
+    batch_arguments(p.sharing(300))
+
+
+def documents(p):
+    """Tiles of this mask are empty, full and partly visible."""
+    document = torch.arange(p.keys, device=p.device) // 300
+    p.using(custom_mask=document[-p.queries :, None] == document)
+
+
 STREAM_K = {"schedule": "stream_k"}
+INVARIANT = using(batch_invariant=True, causal=True)
+# The last request is padding, and the one before it is too short to share the prefix.
+SHARING = [(1, 400), (1, 301), (3, 350), (1, 700), (1, 20), (0, 0)]
 
 CALLS = {
     "decode": attention(DECODE, 20),
@@ -100,6 +114,8 @@ CALLS = {
     "batch padding between keys": batch(
         Batch, MIXED, lambda p: p.padded_between_keys(), {"kernel": "hopper"}, kv="padded ends"
     ),
+    "batch shared prefix": batch(Batch, SHARING, shared_prefix, padding_tokens=1),
+    "batch invariant": batch(Batch, MIXED, INVARIANT),
     "mla decode": batch(Mla, DECODES, batch_arguments, q="uniform"),
     "mla mixed": batch(Mla, [(2, 700), (0, 9), (9, 70), (1, 0)], kv="list lens", page_size=1),
 }
@@ -110,6 +126,19 @@ LONG = [(20, 2100), (0, 5), (40, 45), (1, 200)]
 # With few SMs, each persistent block runs several work items.
 WARP, HOPPER = ({"kernel": kernel, "sm_count": 4} for kernel in ("warp", "hopper"))
 FEW_SMS_STREAM_K = STREAM_K | {"sm_count": 7}
+
+
+def shared_level(device):
+    """As the cascade wrapper calls the operator. Its two groups share the first requests' pages."""
+    p = Batch(device, SHARING, kv="list", return_lse=True)
+    level = {
+        "prefix_q_indptr": p.tensor([0, 2, 6], p.index),
+        "prefix_kv_indptr": p.metadata["kv_indptr"][:3],
+        "prefix_page_indices": p.metadata["page_indices"],
+        "prefix_last_page_len": p.metadata["last_page_len"][:2],
+    }
+    return Call(_native.batch_attention, p.arguments | level)
+
 
 KERNEL_PATHS = {
     "warp few rows": attention(DECODE, 300, splits=1),
@@ -155,6 +184,21 @@ KERNEL_PATHS = {
     ),
     "batch widening": batch(Batch, LONG, plan=HOPPER, variant=FP8_KV),
     "batch prepass": batch(Batch, LONG, plan=HOPPER, variant=FP8_KV, kv="ragged"),
+    "hopper sparse mask": attention(140, 700, documents, **HOPPER),
+    "hopper sparse mask split": attention(20, 700, documents, splits=3, **HOPPER),
+    "batch list hopper mask": batch(Batch, LONG, lambda p: p.masked("flat", 1e-4), HOPPER),
+    "batch list hopper packed mask": batch(Batch, LONG, lambda p: p.masked("packed"), HOPPER),
+    "batch prefix warp": batch(Batch, SHARING, shared_prefix, WARP),
+    "batch prefix of 0": batch(Batch, SHARING, lambda p: p.sharing(0)),
+    "batch prefix small pages": batch(Batch, SHARING, shared_prefix, kv="list", page_size=1),
+    "batch prefix fp8": batch(Batch, SHARING, shared_prefix, variant=FP8_KV),
+    "batch prefix many requests": batch(Batch, [(1, 70)] * 129, lambda p: p.sharing(64)),
+    "batch shared level": shared_level,
+    "invariant decode": attention(DECODE, 300, using(batch_invariant=True, window_left=150)),
+    "invariant prefill": attention(90, 300, INVARIANT),
+    "invariant batch decode": batch(Batch, SHORT, INVARIANT, q="uniform"),
+    "invariant batch warp": batch(Batch, LONG, INVARIANT, WARP),
+    "invariant mla": batch(Mla, SHORT, INVARIANT),
     "mla warp": batch(Mla, SHORT, batch_arguments, WARP),
     "mla hopper tma": batch(Mla, SHORT, batch_arguments, HOPPER),
     "mla hopper cp.async": batch(Mla, [(5, 200), (1, 70)], plan=HOPPER, page_size=3),

@@ -1,5 +1,6 @@
 """vLLM's own attention layer, caches and metadata give the right output on our back end."""
 
+import contextlib
 import pickle
 import sys
 from types import SimpleNamespace
@@ -88,6 +89,12 @@ class Runner:
         with set_forward_context(metadata, self.config, slot_mapping={LAYER: self.slots}):
             return self.layer(*inputs)
 
+    def share(self, blocks, requests):
+        """As prefix hits do, starts these requests with the first one's leading blocks."""
+        for request in requests:
+            self.table[request, :blocks] = self.table[0, :blocks]
+            self.history[request] = [torch.cat(self.history[0])[: blocks * self.block_size]]
+
     def schedule(self, counts):
         """Fills the buffers with each request's new tokens, and returns the output to expect."""
         qkv, slots, expected = torch.randn(self.qkv.shape).to(self.dtype), [], []
@@ -174,6 +181,36 @@ def test_the_metadata_of_a_capture_serves_later_steps(backend, device, cache):
     runner.check(steps, lambda: graph.replay() or output)
 
 
+def test_a_shared_prefix_is_found_on_the_device(backend, device, monkeypatch):
+    monkeypatch.setattr("flashinfer_lite.integrations.vllm._FEWEST_SHARING_REQUESTS", REQUESTS)
+    runner, found = Runner(backend, device), []
+
+    def run():
+        metadata = runner.metadata()
+        with no_waits() if device == "cuda" else contextlib.nullcontext():
+            runner.builder.update_draft_decode_metadata(metadata)
+            output = runner.forward(metadata)
+        found.append(int(metadata.shared_prefix_len))
+        return output
+
+    runner.check([[70, 0, 0, 0]], run)
+    runner.share(4, [1])
+    runner.share(3, [2])
+    runner.check([[1, 5, 0, 0], [1, 1, 2, 0], [1, 1, 1, 20], [1, 1, 1, 1]], run)
+    assert found == [0, 64, 48, 0, 0]
+
+
+def test_batch_invariant_mode(backend, device, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    runner = Runner(backend, device)
+    runner.schedule([70, 20, 0, 0])
+    prefilled = runner.forward(runner.metadata())[69:70]
+    runner.qkv[0], runner.slots[0] = runner.qkv[69], runner.slots[69]
+    runner.slots[1:], runner.offsets[1:] = -1, 1
+    assert runner.layer.impl.batch_invariant
+    assert_same_bits("decoded", [runner.forward(runner.metadata())[:1]], [prefilled])
+
+
 @pytest.mark.parametrize("cache", ["auto", *FP8])
 def test_the_cache_holds_what_the_other_back_ends_would_write(backend, cache):
     """Connectors, and kernels that a model brings, read and write it too."""
@@ -226,7 +263,7 @@ def test_the_run_that_measures_memory_has_no_cache(backend):
         ({"use_mm_prefix": True}, "multimodal"),
         ({"attn_type": "encoder_only"}, "encoder_only"),
         ({"use_non_causal": True}, "non-causal"),
-        ({"use_batch_invariant": True}, "batch invariance"),
+        ({"use_batch_invariant": True}, None),
         ({"use_dcp": True}, "DCP"),
         ({"use_pcp": True}, "PCP"),
         ({"capability": (7, 5)}, "compute capability"),

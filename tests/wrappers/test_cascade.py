@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from flashinfer_lite import MultiLevelCascadeAttentionWrapper, _native, reference
 from tests.attention import draws
 from tests.attention.batches import Batch, Capacity, offsets
-from tests.attention.problems import DEFAULT, Variant
+from tests.attention.problems import DEFAULT, NOT_FOR_THE_TRUTH, Variant
 from tests.every_operator.test_every_argument import check_each_argument, recording
 from tests.support.checking import BF16, E4M3, F16, F64, assert_same_bits, bits, poisoned, roundoff
 from tests.support.running import capture, no_waits
@@ -77,7 +77,7 @@ class Cascade(Batch):
         return wrapper.run(self.q, cache, **options | {"return_lse": True} | changes)
 
     def reference(self, dtype, change_values=lambda v: v):
-        options = {name: x for name, x in self.options.items() if name != "o_dtype"}
+        options = {name: x for name, x in self.options.items() if name not in NOT_FOR_THE_TRUTH}
         stored, results, row = self.sequences(), [], 0
         for request, (rows, _) in enumerate(self.levels[-1]):
             groups = []
@@ -106,6 +106,7 @@ def test_levels_of_any_length(device, shape):
         p = Cascade(device, SHAPES[shape], causal=True, window_left=window)
         p.check()
         p.using(sinks=p.tensor(3 * torch.randn(p.heads))).check()
+        p.using(batch_invariant=True).check()
 
 
 @pytest.mark.parametrize("window", [-1, 0, 70, 2**31 - 1])
@@ -113,6 +114,22 @@ def test_sinks_and_fp8_scales_under_a_window_across_levels(device, window):
     p = Cascade(device, TREE, variant=FP8_KV, causal=True, window_left=window)
     scales = {"q_scale": 0.5, "k_scale": p.tensor([0.5, 1.5]), "v_scale": p.tensor(0.25)}
     p.using(**scales, sinks=p.tensor(3 + torch.randn(p.heads))).check()
+
+
+@pytest.mark.parametrize("window", [-1, 45, 200])
+def test_an_invariant_request_has_the_same_bits_beside_others(device, window):
+    """Alone, its first level is empty and the widest window exceeds all the pages in the plan."""
+    levels = [[(2, 0), (40, 300)], [(3, 100), (39, 64)], [(2, 20), (1, 700), (39, 50)]]
+    p = Cascade(device, levels, causal=True, window_left=window, batch_invariant=True)
+    together = p.check()
+    _, indptr, pages, last = ([*tensors] for tensors in p.lists())
+    pages = [x[: edges[1]] for x, edges in zip(pages, indptr, strict=True)]
+    rows = [p.tensor([0, 2], p.index)] * 3
+    p.q = p.q[:2]
+    alone = p.run(
+        p.plan(p.wrapper(), [rows, [x[:2] for x in indptr], pages, [x[:1] for x in last]])
+    )
+    assert_same_bits(window, alone, [x[:2] for x in together])
 
 
 def test_a_run_replaces_the_window_of_its_plan():
@@ -162,6 +179,7 @@ def test_sweep(draw, device, variant, soft_cap):
     per_head = {"q_scale": p.heads, "k_scale": p.kv_heads, "v_scale": p.kv_heads}
     scales = {name: draws.scale(draw, p, count) for name, count in per_head.items()}
     p.using(**draw.some_of(**scales, sinks=draws.sinks(draw, p), o_dtype=BF16))
+    p.using(batch_invariant=draw.random() < 0.2)
     p.using(**draws.logit_options(draw, p, {}, False))
     lists = [[*map(draw.strided, tensors)] for tensors in p.lists(draw.one_of("cpu", device))]
     check(p, p.run(p.plan(p.wrapper(graph=draw.flip()), lists)))
@@ -218,14 +236,16 @@ def test_a_plan_that_the_last_level_refuses_changes_no_level():
 @pytest.mark.parametrize(
     "levels, graph, options, hints",
     [
-        (DECODES, True, {}, [20, 1]),
-        (TREE, False, {}, [45, 40, 39]),
-        (TREE, True, {}, [45, None, None]),
-        (TREE, True, {"max_token_per_sequence": 39}, [45, None, 39]),
-        ([[(3, 9)], [(3, 5), (0, 0), (0, 0)]], False, {}, [3, 3]),
+        (DECODES, True, {}, [1]),
+        (DECODES, True, {"batch_invariant": True}, [20, 1]),
+        (TREE, False, {}, [45, 39]),
+        (TREE, True, {}, [45, None]),
+        (TREE, True, {"max_token_per_sequence": 39}, [45, 39]),
+        ([[(3, 9)], [(3, 5), (0, 0), (0, 0)]], False, {}, [3]),
     ],
 )
-def test_each_level_is_told_its_longest_group(levels, graph, options, hints, monkeypatch):
+def test_each_call_is_told_its_longest_group(levels, graph, options, hints, monkeypatch):
+    """The last two levels are one call."""
     p, given = Cascade("cpu", levels), []
     wrapper = p.plan(p.wrapper(graph), **options)
     for level in wrapper._levels:
