@@ -53,6 +53,7 @@ class Batch(Attention):
 
     function = staticmethod(flashinfer_lite.batch_attention)
     is_padding = None
+    shared_spans = ()  # Where `dense_k` and `dense_v` repeat their first keys, as (start, count).
     default_plans = [
         *({"sm_count": count} for count in (0, 2)),
         *({"sm_count": count, "schedule": "stream_k"} for count in (0, 7, 300)),
@@ -124,6 +125,8 @@ class Batch(Attention):
         """Writes `dense_k` and `dense_v`, all requests' keys in order, to their slots."""
         caches = self.k.unbind(1) if self.v is None else (self.k, self.v)
         for cache, dense in zip(caches, (self.dense_k, self.dense_v), strict=True):
+            for start, count in self.shared_spans:
+                bits(dense)[start : start + count] = bits(dense)[:count]
             cache = cache if self.layout == "NHD" else cache.transpose(-3, -2)
             width = cache.shape[1]
             where = self.slots if cache.dim() == 3 else (self.slots // width, self.slots % width)
@@ -149,18 +152,18 @@ class Batch(Attention):
 
         Only whole pages are shared, and a request that has fewer keys keeps its own.
         """
-        size, given, starts = self.k.shape[self.layout.index("N") - 3], self.metadata, []
+        size, given = self.k.shape[self.layout.index("N") - 3], self.metadata
         pages = max(min(length, self.keys[0]), 0) // size
+        count, self.shared_spans = pages * size, []
         tables = given.get("block_tables")
         if tables is None:
             tables = [given["page_indices"][start:] for start in given["kv_indptr"].tolist()]
         for b, start in enumerate(offsets(self.keys)[1:-1], 1):
-            if self.keys[b] >= pages * size:
+            if self.keys[b] >= count:
                 tables[b][:pages] = tables[0][:pages]
-                starts.append(start)
-        for x in self.slots, bits(self.dense_k), bits(self.dense_v):
-            for start in starts:
-                x[start : start + pages * size] = x[: pages * size]
+                self.slots[start : start + count] = self.slots[:count]
+                self.shared_spans.append((start, count))
+        self.store()
         return self.using(shared_prefix_len=self.tensor(length, self.index))
 
     def padded_between_keys(self, density=0.1, requests=None):
@@ -172,9 +175,9 @@ class Batch(Attention):
         self.is_padding = is_padding.flatten().to(self.device)[self.slots].split(self.keys)
         return self
 
-    def masked(self, kind, density=0.5):
-        """Gives each request a random mask, passed as one of `MASKS`."""
-        self.masks = [torch.rand(m, n) < density for m, n in self.requests]
+    def masked(self, kind, density=0.5, masks=None):
+        """Gives each request a random mask or its one of `masks`, passed as one of `MASKS`."""
+        self.masks = masks or [torch.rand(m, n) < density for m, n in self.requests]
         if "tree" in kind:
             tree = torch.rand(math.prod(self.q.shape[:-2]), max(self.queries) + 3) < density
             for mask, first, (m, n) in zip(self.masks, self.first_rows, self.requests):  # noqa: B905

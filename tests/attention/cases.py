@@ -4,6 +4,7 @@ import torch
 
 from flashinfer_lite import _native
 from tests.attention.batches import DECODES, MIXED, Batch, Mla
+from tests.attention.masks import mask_like
 from tests.attention.problems import ALIBI, DECODE, DEFAULT, ROPE, Attention, Variant, pack_bits
 from tests.support.checking import BF16, E4M3, F16, poisoned
 from tests.support.running import Call
@@ -68,9 +69,7 @@ def shared_prefix(p):
 
 
 def documents(p):
-    """Tiles of this mask are empty, full and partly visible."""
-    document = torch.arange(p.keys, device=p.device) // 300
-    p.using(custom_mask=document[-p.queries :, None] == document)
+    p.using(custom_mask=mask_like("documents", p.queries, p.keys).to(p.device))
 
 
 STREAM_K = {"schedule": "stream_k"}
@@ -184,8 +183,8 @@ KERNEL_PATHS = {
     ),
     "batch widening": batch(Batch, LONG, plan=HOPPER, variant=FP8_KV),
     "batch prepass": batch(Batch, LONG, plan=HOPPER, variant=FP8_KV, kv="ragged"),
-    "hopper sparse mask": attention(140, 700, documents, **HOPPER),
-    "hopper sparse mask split": attention(20, 700, documents, splits=3, **HOPPER),
+    "hopper sparse mask": attention(140, 880, documents, **HOPPER),
+    "hopper sparse mask split": attention(20, 880, documents, splits=3, **HOPPER),
     "batch list hopper mask": batch(Batch, LONG, lambda p: p.masked("flat", 1e-4), HOPPER),
     "batch list hopper packed mask": batch(Batch, LONG, lambda p: p.masked("packed"), HOPPER),
     "batch prefix warp": batch(Batch, SHARING, shared_prefix, WARP),

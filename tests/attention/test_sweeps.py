@@ -6,7 +6,7 @@ They keep to variants that other tests build. --sweep-cases and --sweep-seed go 
 import pytest
 
 import flashinfer_lite
-from tests.attention.batches import KV_FORMS, MASKS, Batch, Mla
+from tests.attention.batches import KV_FORMS, MASKS, PAGED_FORMS, Batch, Mla
 from tests.attention.draws import (
     BATCH_KERNELS,
     INDEX_TYPES,
@@ -21,6 +21,7 @@ from tests.attention.draws import (
     scatter_batch,
     sinks,
 )
+from tests.attention.masks import any_mask
 from tests.attention.model_data import like_a_model
 from tests.attention.problems import DECODE, DEFAULT, ROPE, Attention, Variant, pack_bits
 from tests.support.checking import BF16, E4M3, F16, describe
@@ -66,12 +67,12 @@ def test_attention(draw, target, variant, position, modifiers, many_rows):
         if draw.flip():
             p.function = flashinfer_lite.single_prefill_with_kv_cache_return_lse
         if modifiers and draw.flip():
-            mask = p.mask(draw.one_of(0.02, 0.5))
+            mask = any_mask(draw, queries, p.keys).to(p.device)
             if draw.flip():
                 p.using(packed_custom_mask=draw.scattered(pack_bits(mask), 1))
             else:
                 p.using(custom_mask=draw.strided(mask))
-    like_a_model(draw, p)
+    like_a_model(draw, p.using(batch_invariant=draw.random() < 0.2))
     plan = {"splits": draw.randint(1, 20), "merge": draw.one_of("cluster", "kernel")}
     p.check([{}, draw.some_of(**plan, pairs=True, sm_count=draw.randint(1, 200))])
 
@@ -96,8 +97,10 @@ def test_batch(draw, target, variant, position, modifiers, many_rows):
     form = batch_form(draw, KV_FORMS, many_rows) | {"layout": draw.choice(LAYOUTS)}
     may_stack = "ragged" not in form["kv"] and variant.dim == variant.value_dim
     p = Batch(target, heads=heads(draw), variant=variant, stacked=may_stack and draw.flip(), **form)
+    if form["kv"] in PAGED_FORMS and draw.flip():
+        p.sharing(draw.randint(0, draw.choice(p.keys)))
     if modifiers and any(p.queries) and draw.flip():
-        p.masked(draw.choice(MASKS))
+        p.masked(draw.choice(MASKS), masks=[any_mask(draw, m, n) for m, n in p.requests])
     if "padded" in form["kv"] and draw.flip():
         density = draw.one_of(0.002, 0.3)
         # Padding between keys has kernels of its own, which would double the builds of a variant.
@@ -109,7 +112,9 @@ def test_batch(draw, target, variant, position, modifiers, many_rows):
     p.using(**draw.some_of(**scales, sinks=sinks(draw, p), o_dtype=draw.choice(OUT_TYPES)))
     p.using(**logit_options(draw, p, position, modifiers))
     p.using(**right_window_and_slopes(draw, p, modifiers, len(p.requests)))
-    like_a_model(draw, p.with_garbage_pages_before_the_window())
+    p.using(batch_invariant=draw.random() < 0.2)
+    if not p.shared_spans:  # The keys before one request's window may lie in another's.
+        like_a_model(draw, p.with_garbage_pages_before_the_window())
     overrides = draw.some_of(schedule=draw.one_of("grid", "stream_k"), pairs=True)
     p.check([{}, {"sm_count": draw.randint(1, 300)} | overrides])
 
@@ -126,5 +131,5 @@ def test_mla(draw, target, dtype, many_heads):
     scatter_batch(draw, p)
     scales = {"sm_scale": scale(draw, p, unit=0.04), "v_scale": scale(draw, p)}
     p.using(**draw.some_of(**scales, sinks=sinks(draw, p)))
-    like_a_model(draw, p)
+    like_a_model(draw, p.using(batch_invariant=draw.random() < 0.2))
     p.check([{}, {"sm_count": draw.randint(1, 300)}])

@@ -56,7 +56,7 @@ def test_wrappers(draw, device, kind, graph):
         p.using(**draw.some_of(**{f"{x}_scale": scale(draw, p) for x in "qkv"}))
     if kind != "ragged":
         p.using(**draw.some_of(sinks=sinks(draw, p)))
-    scatter_batch(draw, p)
+    scatter_batch(draw, p.using(batch_invariant=draw.random() < 0.2))
     wrapped, mask = Wrapped(kind, p, graph), {}
     if kind in ("paged", "ragged") and modifiers and not graph:
         mask = mask_of(p.masked("flat"), packed=draw.flip())
