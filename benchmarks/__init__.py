@@ -5,8 +5,8 @@ import importlib
 from .harness.spec import Benchmark
 
 MODULES = (
-    *("decode", "batch", "cascade", "prefill", "mla", "norm", "layer", "linear", "sampling"),
-    *("survey", "scaling", "build_time", "host", "model", "engine", "interfaces"),
+    *("decode", "batch", "cascade", "prefill", "masks", "mla", "norm", "layer", "linear"),
+    *("sampling", "survey", "scaling", "build_time", "host", "model", "engine", "interfaces"),
 )
 
 

@@ -12,7 +12,7 @@ import torch
 from . import MODULES, engine, load
 from .harness import nvbench, report, runner
 from .harness.measure import DEVICE
-from .harness.spec import PEERS, select
+from .harness.spec import PEERS, library, select
 
 LIBRARIES = (*PEERS, "floor")
 
@@ -95,14 +95,13 @@ def main(argv: list[str] | None = None) -> int:
     if unfinished := [run.benchmark.name for run in runs if run.pending]:
         print(f"Unfinished: {', '.join(unfinished)}", file=sys.stderr)
     results = (result for run in runs for cell in run.cells for result in cell.results)
-    return int(
-        bool(unfinished) or any(r.contender == "ours" and r.status == "failed" for r in results)
-    )
+    failed = {library(result.contender) for result in results if result.status == "failed"}
+    return int(bool(unfinished) or "ours" in failed)
 
 
 def _report(measured: report.Measured, options: argparse.Namespace) -> None:
     tables = "".join(f"## {b.name}\n\n{report.full_table(b, cells)}\n\n" for b, cells in measured)
-    sections = report.summary, engine.table, report.losses, report.failures
+    sections = report.summary, report.our_others, engine.table, report.losses, report.failures
     parts = [section(measured) for section in sections]
     summary = "\n\n".join(filter(None, parts))
     print(tables + summary if len(measured) == 1 else summary)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from . import ours, peers
 from .harness.spec import Benchmark, Contender
-from .peers import floors
+from .peers import flash_attention_3, floors
 from .problems.attention import Attention
 from .problems.batch import RAGGED, Batch, Requests, decoding, uneven
 
@@ -62,6 +62,20 @@ def prefill(case: str, page_size: int = 16, fp8: bool = False) -> list[Contender
     return [ours.batch(problem), *peers.batch(problem)]
 
 
+def invariant(problem: Batch) -> list[Contender]:
+    return [ours.batch(problem, batch_invariant=True), ours.batch(problem, "ours_default")]
+
+
+def invariant_prefill(case: str) -> list[Contender]:
+    return invariant(Batch(Requests(*PROMPTS[case])))
+
+
+def invariant_decode(case: str) -> list[Contender]:
+    """Engines make FlashAttention-3 invariant by forbidding it to split the keys."""
+    options = flash_attention_3.batch(DECODE[case])
+    return [*invariant(DECODE[case]), *(each for each in options if each.name == "fa3:no_split")]
+
+
 BENCHMARKS = [
     Benchmark(
         "paged_decode",
@@ -89,5 +103,11 @@ BENCHMARKS = [
         "Ragged prefill",
         {"case": list(PROMPTS)},
         functools.partial(prefill, page_size=RAGGED),
+    ),
+    Benchmark(
+        "invariant_prefill", "Batch-invariant prefill", {"case": list(PROMPTS)}, invariant_prefill
+    ),
+    Benchmark(
+        "invariant_decode", "Batch-invariant decode", {"case": list(DECODE)}, invariant_decode
     ),
 ]

@@ -1,7 +1,5 @@
 """Decode over a shared prefix: bf16, 32/8 heads, head dim 128, pages of 16."""
 
-from dataclasses import replace
-
 from . import ours
 from .harness.spec import Benchmark, Contender
 from .peers import flashinfer
@@ -14,8 +12,13 @@ CASES = {f"{count}x({shared}+{OWN_KEYS})": (count, shared, OWN_KEYS) for count, 
 
 
 def paths(problem: SharedPrefix) -> list[Contender]:
-    plain = replace(ours.batch(problem), name="ours_plain")
-    return [ours.cascade(problem), plain, *flashinfer.cascade(problem)]
+    return [
+        ours.cascade(problem),
+        ours.told_of_prefix(problem, "ours_prefix", problem.requests.shared_keys),
+        ours.told_of_prefix(problem, "ours_prefix_of_0", 0),
+        ours.batch(problem, "ours_plain"),
+        *flashinfer.cascade(problem),
+    ]
 
 
 def contenders(case: str) -> list[Contender]:

@@ -14,6 +14,7 @@ from .problems.batch import Batch, Metadata, Requests, sinks_of
 from .problems.cascade import SharedPrefix
 from .problems.layer import Gated, Indexing, LayerProblem, Mask, Projected
 from .problems.linear import DecodeLayer, Product
+from .problems.masks import Masked
 from .problems.mla import SM_SCALE, WIDTHS, Absorbed
 from .problems.norm import Norm
 from .problems.sampling import SamplingProblem
@@ -27,12 +28,51 @@ def single(problem: Attention) -> Contender:
     return Contender("ours", problem, bind, needs=_attention_needs("attention", problem))
 
 
-def batch(problem: Batch) -> Contender:
+def masked(problem: Masked) -> list[Contender]:
+    """With a bool mask, with a packed one, and with a bool one as a batch of one over pages."""
+
+    def alone(argument: str, q, k, v, masks) -> Call:
+        mask = {argument: masks[argument]}
+        return functools.partial(flashinfer_lite.single_prefill_with_kv_cache, q, k, v, **mask)
+
+    def paged(q, k, v, masks) -> Call:
+        requests, mask = Requests((len(k),), (len(q),)), masks["custom_mask"].flatten()
+        metadata = requests.metadata(q.device)
+        caches = (requests.paged(rows, metadata) for rows in (k, v))
+        offsets = torch.tensor([0, len(mask)], device=q.device)
+        options = {"causal": False, "custom_mask": mask, "mask_indptr": offsets}
+        options = _describe(requests, metadata) | options
+        return functools.partial(flashinfer_lite.batch_attention, q, *caches, **options)
+
+    forms = [
+        ("ours", functools.partial(alone, "custom_mask"), "attention"),
+        ("ours_packed", functools.partial(alone, "packed_custom_mask"), "attention"),
+        ("ours_paged", paged, "batch"),
+    ]
+    form = replace(problem.unmasked, mask=True)
+    return [
+        Contender(name, problem, bind, needs=_attention_needs(operator, form))
+        for name, bind, operator in forms
+    ]
+
+
+def batch(problem: Batch, name: str = "ours", **given: object) -> Contender:
     def bind(q, k, v, metadata) -> Call:
         options = _describe(problem.requests, metadata) | problem.form.options | sinks_of(metadata)
-        return functools.partial(flashinfer_lite.batch_attention, q, k, v, **options)
+        return functools.partial(flashinfer_lite.batch_attention, q, k, v, **options | given)
 
-    return Contender("ours", problem, bind, needs=_attention_needs("batch", problem.form))
+    return Contender(name, problem, bind, needs=_attention_needs("batch", problem.form))
+
+
+def told_of_prefix(problem: SharedPrefix, name: str, keys: int) -> Contender:
+    """The plain call on the whole tables, told that the requests share their first `keys`."""
+    plain = batch(problem, name)
+
+    def bind(q, *others) -> Call:
+        length = torch.full((1,), keys, dtype=torch.int32, device=q.device)
+        return functools.partial(plain.bind(q, *others), shared_prefix_len=length)
+
+    return replace(plain, bind=bind)
 
 
 def cascade(problem: SharedPrefix) -> Contender:

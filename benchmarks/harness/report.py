@@ -62,6 +62,26 @@ def summary(measured: Measured) -> str:
     return table([*header, "Our time", "Peers that ran"], rows)
 
 
+def our_others(measured: Measured) -> str:
+    """A row for each further contender of ours: its time beside that of "ours" and the peers'."""
+    rows = []
+    for benchmark, cells in measured:
+        names = dict.fromkeys(result.contender for cell in cells for result in cell.results)
+        for name in (name for name in names if name.startswith("ours_")):
+            spreads = (
+                _spread([cell.speedup(benchmark.measure, over, of=name) for cell in cells])
+                for over in ("ours", "peers")
+            )
+            rows.append([benchmark.title, f"`{name}`", *spreads])
+    return table(["Work", "Contender", "Speed-up over `ours`", "Over the best peer"], rows)
+
+
+def _spread(speedups: Iterable[float | None]) -> str:
+    if not (known := list(filter(None, speedups))):
+        return ""
+    return f"{statistics.geometric_mean(known):.2f}x ({min(known):.2f} to {max(known):.2f})"
+
+
 def losses(measured: Measured) -> str:
     """A line for each benchmark and each peer that beats us in it, with the worst cell first."""
     lost = defaultdict(list)

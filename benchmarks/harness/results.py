@@ -55,19 +55,21 @@ class Cell:
     results: list[Result]
 
     def best(self, who: str, measure: str) -> Result | None:
-        """The fastest result of one library, or with "peers" of any peer."""
-        libraries = PEERS if who == "peers" else [who]
-        timed = [
-            r for r in self.results if library(r.contender) in libraries and measure in r.times
-        ]
+        """The fastest result of a library, of any of the "peers", or of one contender of ours.
+
+        Ours are told apart, since the others beside "ours" often have less to do.
+        """
+        wanted = PEERS if who == "peers" else [who]
+        name = str if library(who) == "ours" else library
+        timed = [r for r in self.results if name(r.contender) in wanted and measure in r.times]
         return min(timed, key=lambda result: result.times[measure].us, default=None)
 
     def time(self, who: str, measure: str) -> float | None:
         best = self.best(who, measure)
         return best and best.times[measure].us
 
-    def speedup(self, measure: str, over: str = "peers") -> float | None:
-        ours, theirs = self.time("ours", measure), self.time(over, measure)
+    def speedup(self, measure: str, over: str = "peers", of: str = "ours") -> float | None:
+        ours, theirs = self.time(of, measure), self.time(over, measure)
         # A time between products is a difference, which noise can push below zero.
         return theirs / ours if ours and theirs and min(ours, theirs) > 0 else None
 

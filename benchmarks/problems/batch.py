@@ -86,6 +86,12 @@ class Requests:
         pages = cache.view(torch.uint8)[metadata["page_indices"][span]].view(cache.dtype)
         return pages.flatten(0, 1)[: self.keys[request]]
 
+    def paged(self, rows: Tensor, metadata: Metadata) -> Tensor:
+        """The NHD cache of a batch of one request, from its `[keys, ...]`."""
+        in_order = rows.new_zeros(sum(self.spans), self.page_size, *rows.shape[1:])
+        in_order.flatten(0, 1)[: len(rows)] = rows
+        return in_order[metadata["page_indices"].argsort()]
+
     def rows_of(self, request: int) -> slice:
         return slice(*self.host_metadata["q_indptr"][request : request + 2].tolist())
 

@@ -18,6 +18,10 @@ class SharingRequests(Requests):
     shared_pages: int = 0
 
     @property
+    def shared_keys(self) -> int:
+        return self.shared_pages * self.page_size
+
+    @property
     def stored_spans(self) -> list[int]:
         return [self.shared_pages, *(span - self.shared_pages for span in self.spans)]
 
@@ -52,7 +56,7 @@ class SharedPrefix(Batch):
     def bytes(self) -> int:
         """The shared keys count once."""
         requests = self.requests
-        shared = replace(self.form, keys=requests.shared_pages * requests.page_size)
+        shared = replace(self.form, keys=requests.shared_keys)
         return super().bytes - (len(requests.keys) - 1) * (shared.bytes - self.form.bytes)
 
     def cascade_run(self, library: ModuleType, workspace: Tensor, q, k, v, metadata) -> Call:

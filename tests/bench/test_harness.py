@@ -157,6 +157,13 @@ def test_a_failed_peer_can_lower_the_mean_but_never_raise_it():
     assert "Left out of the mean: 1, at 9.00x" in report.failures(measured)
 
 
+def test_our_other_contenders_stay_out_of_the_mean_and_get_rows_of_their_own():
+    cells = [cell_of(ours=4, ours_easier=us, fa3=8) for us in (1, 4)]
+    assert report.mean_speedup(cells, "graph") == 2
+    row = "| Toy | `ours_easier` | 2.00x (1.00 to 4.00) | 4.00x (2.00 to 8.00) |"
+    assert report.our_others([(alone(), cells)]).endswith(row)
+
+
 def test_a_difference_below_zero_is_no_speedup():
     assert report.mean_speedup([cell_of(ours=-0.1, fa3=1), cell_of(ours=1, fa3=2)], "graph") == 2
 

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 
 import flashinfer_lite
-from benchmarks import build_time, host, interfaces, load, model, norm, ours, survey
+from benchmarks import batch, build_time, host, interfaces, load, model, norm, ours, survey
 from benchmarks.harness import measure
 from benchmarks.harness.measure import LARGEST_ERROR
 from benchmarks.harness.pool import Pool
@@ -93,6 +93,7 @@ def test_the_attention_check_passes_us_and_catches_swapped_heads(problem):
     [
         *map(ours.batch, [*BATCHES, PADDED]),
         ours.cascade(SHARED),
+        *batch.invariant(Batch(PREFILL, FORM)),
         *map(ours.absorbed, LATENT),
         *map(ours.expanded, EXPANDED),
     ],
