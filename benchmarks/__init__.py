@@ -5,8 +5,18 @@ import importlib
 from .harness.spec import Benchmark
 
 MODULES = (
-    *("decode", "batch", "cascade", "prefill", "masks", "mla", "norm", "layer", "linear"),
-    *("sampling", "survey", "scaling", "build_time", "host", "model", "engine", "interfaces"),
+    *("decode", "batch", "serving", "cascade", "prefill", "masks", "mla", "norm", "layer"),
+    *(
+        "linear",
+        "sampling",
+        "survey",
+        "scaling",
+        "build_time",
+        "host",
+        "model",
+        "engine",
+        "interfaces",
+    ),
 )
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from . import ours, peers
 from .harness.spec import Benchmark, Contender
 from .problems.attention import Attention
-from .problems.batch import RAGGED, Batch, Requests, decoding
+from .problems.batch import between, decoding, lengths
 from .problems.mla import Absorbed
 from .problems.norm import Norm
 
@@ -26,17 +26,6 @@ MOST_FLOPS, MOST_BYTES = 4e11, 1 << 29
 Drawn = tuple[str, list[Contender]]
 
 
-def _between(seeded: random.Random, least: int, most: int) -> int:
-    """Evenly on a logarithmic scale."""
-    return round(least * (most / least) ** seeded.random())
-
-
-def _lengths(seeded: random.Random, count: int, longest: int) -> tuple[int, ...]:
-    """Nearly equal, uneven or very uneven."""
-    least = max(1, longest // seeded.choice([2, 8, 64]))
-    return (longest, *(_between(seeded, least, longest) for _ in range(count - 1)))
-
-
 def _heads(seeded: random.Random, fp8_share: float) -> tuple[str, dict]:
     heads, kv_heads = seeded.choice(HEADS)
     kv_dtype = "e4m3" if seeded.random() < fp8_share else "bf16"
@@ -48,58 +37,32 @@ def _single(problem: Attention) -> list[Contender]:
     return [ours.single(problem), *peers.single(problem)]
 
 
-def _batch(label: str, requests: Requests, form: dict) -> Drawn:
-    problem = Batch(requests, Attention(0, **form))
-    return f"{label} {_describe(requests)}", [ours.batch(problem), *peers.batch(problem)]
-
-
-def _describe(requests: Requests) -> str:
-    storage = f"pages of {requests.page_size}" if requests.page_size else "ragged"
-    sizes = f"{sum(requests.queries)} queries {sum(requests.keys)} keys"
-    return f"{storage}: {len(requests.keys)} requests {sizes} (longest {max(requests.keys)})"
-
-
 def decode(seeded: random.Random) -> Drawn:
-    (label, form), keys = _heads(seeded, 0), _between(seeded, 50, 100_000)
+    (label, form), keys = _heads(seeded, 0), between(seeded, 50, 100_000)
     return f"{label}: {keys} keys", _single(Attention(keys, **form))
 
 
 def prefill(seeded: random.Random) -> Drawn:
-    (label, form), queries = _heads(seeded, 0.15), _between(seeded, 8, 8192)
-    keys = queries + seeded.choice([0, _between(seeded, 200, 32768)])
+    (label, form), queries = _heads(seeded, 0.15), between(seeded, 8, 8192)
+    keys = queries + seeded.choice([0, between(seeded, 200, 32768)])
     problem = Attention(keys, queries, causal=True, **form)
     return f"{label}: {queries} queries {keys} keys", _single(problem)
 
 
 def norm(seeded: random.Random) -> Drawn:
     form = seeded.choice(["rmsnorm", "fused_add_rmsnorm", "gemma_rmsnorm"])
-    problem = Norm(form, _between(seeded, 1, 16384), seeded.choice(WIDTHS))
+    problem = Norm(form, between(seeded, 1, 16384), seeded.choice(WIDTHS))
     return f"{form}: {problem.rows}x{problem.width}", [ours.norm(problem), *peers.norm(problem)]
-
-
-def batch_decode(seeded: random.Random) -> Drawn:
-    label, form = _heads(seeded, 0.3)
-    keys = _lengths(seeded, _between(seeded, 1, 256), _between(seeded, 200, 64000))
-    return _batch(label, decoding(*keys, page_size=seeded.choice([1, 16, 16, 16])), form)
-
-
-def batch_prefill(seeded: random.Random) -> Drawn:
-    page_size = seeded.choice([RAGGED, 1, 16, 16, 64])
-    label, form = _heads(seeded, 0.15 if page_size else 0)
-    queries = _lengths(seeded, _between(seeded, 1, 32), _between(seeded, 4, 4096))
-    prefixes = _lengths(seeded, len(queries), _between(seeded, 200, 16000))
-    cached = max(queries) < 64 or seeded.random() < 0.5
-    keys = tuple(new + cached * old for new, old in zip(queries, prefixes, strict=True))
-    return _batch(label, Requests(keys, queries, page_size), form)
 
 
 def mla(seeded: random.Random) -> Drawn:
     heads = seeded.choice([8, 16, 16, 32, 64, 128, 128])
-    keys = _lengths(seeded, _between(seeded, 1, 128), _between(seeded, 300, 64000))
+    keys = lengths(seeded, between(seeded, 1, 128), between(seeded, 300, 64000))
     tokens, page_size = seeded.choice([1, 1, 1, 2, 4]), seeded.choice([1, 16, 64, 64])
     problem = Absorbed.of(decoding(*keys, tokens=tokens, page_size=page_size), heads)
     contenders = [ours.absorbed(problem), *peers.absorbed(problem)]
-    return f"heads {heads} {_describe(problem.requests)}", contenders
+    sizes = f"{len(keys) * tokens} queries {sum(keys)} keys (longest {max(keys)})"
+    return f"heads {heads} pages of {page_size}: {len(keys)} requests {sizes}", contenders
 
 
 @functools.cache
@@ -124,5 +87,5 @@ BENCHMARKS = [
         functools.partial(_contenders, draw),
         optional=True,
     )
-    for draw in (decode, prefill, norm, batch_decode, batch_prefill, mla)
+    for draw in (decode, prefill, norm, mla)
 ]

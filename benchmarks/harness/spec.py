@@ -73,12 +73,17 @@ class Benchmark:
     contenders: Callable[..., list[Contender]]  # Takes one value of each axis, by name.
     measure: str = "graph"  # The one of `results.MEASURES` that its speed-ups rest on.
     optional: bool = False  # It runs only when -b names it.
+    describe: Callable[..., object] | None = None  # From a cell's values to more for its label.
 
     def cells(self) -> dict[str, Axes]:
         """Each cell's label and values."""
         grid = itertools.product(*self.axes.values())
         cells = (dict(zip(self.axes, values, strict=True)) for values in grid)
-        return {" ".join(f"{name}={value}" for name, value in c.items()): c for c in cells}
+        return {self._label(cell): cell for cell in cells}
+
+    def _label(self, cell: Axes) -> str:
+        label = " ".join(f"{name}={value}" for name, value in cell.items())
+        return f"{label}: {self.describe(**cell)}" if self.describe else label
 
 
 def library(contender: str) -> str:

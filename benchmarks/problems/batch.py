@@ -34,6 +34,11 @@ class Requests:
     def uniform(self) -> bool:
         return len(set(self.keys)) == len(set(self.queries)) == 1
 
+    def padded(self, empty: int) -> "Requests":
+        """As in a graph for more requests. Those added have no keys, and a row only in decode."""
+        queries = self.queries + (int(self.decode),) * empty
+        return replace(self, keys=self.keys + (0,) * empty, queries=queries)
+
     @functools.cached_property
     def spans(self) -> list[int]:
         """Each request's number of pages, or of ragged keys."""
@@ -66,7 +71,7 @@ class Requests:
         table = torch.zeros(len(self.keys), width, dtype=torch.int32)
         for row, own in zip(table, pages.split(self.spans), strict=True):
             row[: len(own)] = own
-        last = (found["kv_lens"] - 1) % self.page_size + 1
+        last = ((found["kv_lens"] - 1) % self.page_size + 1).minimum(found["kv_lens"])
         return found | {"page_indices": pages, "last_page_len": last, "block_tables": table}
 
     def metadata(self, device: torch.device) -> Metadata:
@@ -101,10 +106,21 @@ def _uploaded(requests: Requests, device: torch.device) -> Metadata:
     return {name: tensor.to(device) for name, tensor in requests.host_metadata.items()}
 
 
+def between(seeded: random.Random, least: int, most: int) -> int:
+    """Evenly on a logarithmic scale."""
+    return round(least * (most / least) ** seeded.random())
+
+
+def lengths(seeded: random.Random, count: int, longest: int) -> tuple[int, ...]:
+    """Nearly equal, uneven or very uneven."""
+    least = max(1, longest // seeded.choice([2, 8, 64]))
+    return (longest, *(between(seeded, least, longest) for _ in range(count - 1)))
+
+
 def uneven(count: int, least: int, most: int) -> tuple[int, ...]:
-    """Always the same lengths, spread evenly on a logarithmic scale."""
+    """Always the same lengths."""
     seeded = random.Random(count)
-    return tuple(round(least * (most / least) ** seeded.random()) for _ in range(count))
+    return tuple(between(seeded, least, most) for _ in range(count))
 
 
 def sinks_of(metadata: Metadata) -> Metadata:

@@ -52,10 +52,12 @@ BATCHES = [
     Batch(DECODE, replace(FORM, window=9)),
     Batch(DECODE, replace(FORM, window=9, sinks=True)),
     Batch(PREFILL, FORM),
+    Batch(DECODE.padded(3), FORM),
+    Batch(replace(PREFILL, page_size=1).padded(3), replace(FORM, kv_dtype="e4m3", window=9)),
     Batch(PREFILL, replace(FORM, fp8=True)),
     Batch(replace(PREFILL, page_size=RAGGED), FORM),
 ]
-PADDED = Batch(decoding(70, 5, 0, 0), FORM)
+PADDED = Batch(decoding(70, 5).padded(2), FORM)
 SHARED = SharedPrefix.of(3, 48, 21, form=FORM)
 LATENT = [
     mla.Absorbed.of(replace(DECODE, page_size=64), 8),
@@ -91,7 +93,7 @@ def test_the_attention_check_passes_us_and_catches_swapped_heads(problem):
 @pytest.mark.parametrize(
     "own",
     [
-        *map(ours.batch, [*BATCHES, PADDED]),
+        *map(ours.batch, BATCHES),
         ours.cascade(SHARED),
         *batch.invariant(Batch(PREFILL, FORM)),
         *map(ours.absorbed, LATENT),
