@@ -1,6 +1,7 @@
 """Measures flashinfer_lite and its peers, and writes a CSV file for each benchmark."""
 
 import argparse
+import functools
 import json
 import math
 import sys
@@ -13,6 +14,7 @@ from . import MODULES, engine, load
 from .harness import nvbench, report, runner
 from .harness.measure import DEVICE
 from .harness.spec import PEERS, library, select
+from .peers import flashinfer_modules
 
 LIBRARIES = (*PEERS, "floor")
 
@@ -44,6 +46,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--json", type=Path, metavar="FILE", help="also write the results in nvbench's format")
     add("--md", type=Path, metavar="FILE", help="also write every figure as Markdown")
     add("--build-only", action="store_true", help="only build our kernels and the peers")
+    add("--prebuilt", action="store_true", help="skip FlashInfer where its module is not built")
     add("--capability", type=int, help="as in 90, for --build-only without a GPU")
     return parser
 
@@ -82,14 +85,17 @@ def main(argv: list[str] | None = None) -> int:
         parser.error(str(error))
 
     gpu = None if options.capability else torch.cuda.get_device_properties(DEVICE)
-    built = runner.build(
-        benchmarks, options.peers, options.capability or 10 * gpu.major + gpu.minor
-    )
+    capability = options.capability or 10 * gpu.major + gpu.minor
+    lacks = functools.partial(flashinfer_modules.lacks, capability=capability)
+    not_run = {flashinfer_modules.build: lacks} if options.prebuilt else {}
+    built = runner.build(benchmarks, options.peers, capability, not_run)
     print(f"Built in {time.monotonic() - start:.0f} s", file=sys.stderr)
     if options.build_only:
         return 0 if built else 1
     deadline = start + options.timeout
-    settings = runner.Settings(options.peers, options.results, options.min_samples, deadline)
+    settings = runner.Settings(
+        options.peers, options.results, options.min_samples, deadline, not_run
+    )
     runs = runner.run(benchmarks, settings)
     _report([(run.benchmark, run.cells) for run in runs if run.cells], options)
     if unfinished := [run.benchmark.name for run in runs if run.pending]:

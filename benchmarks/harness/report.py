@@ -4,7 +4,7 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
-from .results import GPU_MEASURES, MEASURES, Cell
+from .results import GPU_MEASURES, MEASURES, NOT_BUILT, Cell
 from .spec import PEERS, Benchmark, library
 
 Measured = Sequence[tuple[Benchmark, list[Cell]]]
@@ -98,7 +98,7 @@ def losses(measured: Measured) -> str:
 
 
 def failures(measured: Measured) -> str:
-    """Who failed and why, and the speed-up in the cells that this kept out of the means."""
+    """Who failed and why, the speed-up in the cells that this kept out, and who was not built."""
     lines = []
     for benchmark, cells in measured:
         reasons = defaultdict(list)
@@ -109,6 +109,8 @@ def failures(measured: Measured) -> str:
         if apart := [gain for gain in gains if gain and gain >= 1]:
             mean = ratio(statistics.geometric_mean(apart))
             notes.append(f"Left out of the mean: {len(apart)}, at {mean} over the other peers.")
+        unbuilt = Counter(r.contender for c in cells for r in c.results if r.reason == NOT_BUILT)
+        notes += [f"`{name}` was not built for {count}." for name, count in unbuilt.items()]
         if notes:
             lines.append(f"- **{benchmark.title}**, of {len(cells)} cells. {' '.join(notes)}")
     return "\n".join(lines)

@@ -21,6 +21,7 @@ MEASURES = {
 # These calls start processes that time themselves, and return their samples in seconds.
 SELF_TIMED = ("build", "engine")
 GPU_MEASURES = ("between", "graph", "isolated")
+NOT_BUILT = "its module is not built"  # A reason for a skip that the summary shows.
 
 
 @dataclass

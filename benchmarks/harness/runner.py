@@ -13,9 +13,9 @@ import sys
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -25,7 +25,7 @@ import flashinfer_lite
 from flashinfer_lite.testing.timers import peak_bandwidth
 
 from .measure import DEVICE, CudaBroke, Session
-from .results import GPU_MEASURES, SELF_TIMED, Cell, Result, write_csv
+from .results import GPU_MEASURES, NOT_BUILT, SELF_TIMED, Cell, Result, write_csv
 from .spec import Axes, Benchmark, Contender, library
 
 PROCESSES = multiprocessing.get_context("spawn")  # CUDA does not survive a fork.
@@ -39,6 +39,8 @@ class Settings:
     folder: Path
     min_samples: int = 3
     deadline: float = math.inf  # On the clock of time.monotonic.
+    # Builders that did not run, each with a function that says whether an item is missing.
+    not_run: dict[Callable, Callable[[Hashable], bool]] = field(default_factory=dict)
 
 
 @dataclass
@@ -60,13 +62,19 @@ class Progress:
         return reasons.get(label, too_many)
 
 
-def build(benchmarks: Sequence[Benchmark], peers: Sequence[str], capability: int) -> bool:
+def build(
+    benchmarks: Sequence[Benchmark], peers: Sequence[str], capability: int, not_run: Container = ()
+) -> bool:
     """Builds all that these cells need, side by side, and says whether that succeeded."""
     needs = defaultdict(set)
     for benchmark in benchmarks:
         for axes in benchmark.cells().values():
             for contender in _contenders(benchmark, axes, peers):
-                if contender.needs and not contender.skip_reason:
+                if (
+                    contender.needs
+                    and not contender.skip_reason
+                    and contender.needs[0] not in not_run
+                ):
                     needs[contender.needs[0]].update(contender.needs[1:])
     with ThreadPoolExecutor() as pool:
         jobs = [pool.submit(builder, items, capability) for builder, items in needs.items()]
@@ -158,13 +166,21 @@ def _work(runs: list[Progress], settings: Settings, sender: Connection) -> None:
                 if not contender.skip_reason and (reason := run.crash(contender.name, label)):
                     crashed.append(Result(contender.name, status="failed", reason=reason))
                 else:
-                    contenders.append(contender)
+                    contenders.append(_skipped_if_unbuilt(contender, settings))
             try:
                 sender.send(
                     ("results", session.measure(run.benchmark.measure, contenders) + crashed)
                 )
             except CudaBroke as error:
                 return sender.send(("broke", str(error)))
+
+
+def _skipped_if_unbuilt(contender: Contender, settings: Settings) -> Contender:
+    builder, *items = contender.needs or [None]
+    if contender.skip_reason or builder not in settings.not_run:
+        return contender
+    is_missing = any(map(settings.not_run[builder], items))
+    return replace(contender, skip_reason=NOT_BUILT) if is_missing else contender
 
 
 def _setup() -> dict[str, str]:

@@ -200,7 +200,8 @@ def wrapper_run(library: ModuleType, problem: Batch, q, k, v, metadata, **choice
 
 
 def block_table_decode(library: ModuleType, problem: Batch, q, k, v, metadata) -> Call:
-    tables = (metadata["block_tables"], metadata["kv_lens"], problem.requests.most_keys)
+    # XQA's fp8 kernel assumes that every request has a key, so empty ones get one.
+    tables = (metadata["block_tables"], metadata["kv_lens"].clamp(1), problem.requests.most_keys)
     return functools.partial(
         library.decode.trtllm_batch_decode_with_kv_cache,
         *(q, (k, v), _workspace(q.device, "xqa"), *tables),

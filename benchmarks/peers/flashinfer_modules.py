@@ -5,6 +5,7 @@ consults neither ninja nor modification times, so the folder can move between ma
 """
 
 import functools
+import importlib.util
 import os
 import re
 import shutil
@@ -105,8 +106,8 @@ def _keep_parts(spec: Any, parts: set[str]) -> None:
     spec.extra_ldflags = [*(spec.extra_ldflags or []), "-Wl,-z,lazy", "-s"]
 
 
-def build(modules: Iterable[Module], capability: int) -> None:
-    """Builds what is missing of these modules, in one ninja run over all cores."""
+def _missing(modules: Iterable[Module], capability: int) -> list[tuple[Any, set[str]]]:
+    """Each library that lacks a part which these modules need, with all the parts to keep."""
     os.environ.setdefault("FLASHINFER_CUDA_ARCH_LIST", f"{capability // 10}.{capability % 10}")
     if capability != 90:  # Off Hopper, its default prefill path is fa2.
         modules = [replace(m, kind=m.kind.replace("fa3", "fa2")) for m in modules]
@@ -117,20 +118,30 @@ def build(modules: Iterable[Module], capability: int) -> None:
         spec = module.spec()
         specs[spec.name] = spec
         parts[spec.name].add(_part(module.ragged, module.mask_mode))
-    missing = [spec for name, spec in specs.items() if not parts[name] <= _built_parts(spec)]
-    if not missing:
+    built = {name: _built_parts(spec) for name, spec in specs.items()}
+    return [(specs[name], parts[name] | built[name]) for name in specs if parts[name] - built[name]]
+
+
+def build(modules: Iterable[Module], capability: int) -> None:
+    """Builds what is missing of these modules, in one ninja run over all cores."""
+    if not (missing := _missing(modules, capability)):
         return
     print(f"Building {len(missing)} FlashInfer modules", file=sys.stderr)
-    for spec in missing:
-        parts[spec.name] |= _built_parts(spec)
-        _keep_parts(spec, parts[spec.name])
+    for spec, parts in missing:
+        _keep_parts(spec, parts)
         spec.jit_library_path.unlink(missing_ok=True)
     try:
-        load().jit.build_jit_specs(missing, skip_prebuilt=False)
+        load().jit.build_jit_specs([spec for spec, _ in missing], skip_prebuilt=False)
     finally:
-        for spec in missing:
+        for spec, parts in missing:
             if spec.jit_library_path.exists():
                 _folder(spec).mkdir(parents=True, exist_ok=True)
                 shutil.move(spec.jit_library_path, _folder(spec) / spec.jit_library_path.name)
-                for part in parts[spec.name]:
+                for part in parts:
                     (_folder(spec) / part).touch()
+
+
+@functools.cache
+def lacks(module: Module, capability: int) -> bool:
+    """False without FlashInfer, so that its contenders give that as their reason instead."""
+    return bool(importlib.util.find_spec("flashinfer") and _missing([module], capability))

@@ -20,6 +20,7 @@ from benchmarks.harness import measure, report, runner
 from benchmarks.harness.pool import Pool, PoolExhausted
 from benchmarks.harness.results import Cell, Result, Timing, read_csv, write_csv
 from benchmarks.harness.spec import Benchmark, Contender, select
+from benchmarks.peers import flashinfer_modules
 from tests.support.simulated_gpu import BYTES_PER_MS, LAUNCH_MS, SimulatedGpu
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
@@ -134,6 +135,18 @@ def test_bad_peers_are_listed_and_never_the_best(gpu, run, tmp_path):
     text = (tmp_path / "toy.md").read_text(encoding="utf-8")
     assert "`triton` failed in 4: `ValueError: the relative error is 0.5" in text
     assert 'skipped: a \\| "b", c |' in text
+
+
+def test_a_prebuilt_run_compiles_no_module_and_shows_who_lacks_one(gpu, run, monkeypatch, capsys):
+    def peer(size, kind):
+        needs = flashinfer_modules.build, "built", kind
+        return [replace(reader(gpu, "flashinfer", size, 1), needs=needs)]
+
+    builds = []
+    monkeypatch.setattr(flashinfer_modules, "build", lambda *arguments: builds.append(arguments))
+    monkeypatch.setattr(flashinfer_modules, "lacks", lambda module, capability: module == "lost")
+    assert statuses(run(toy(gpu, peer), "--prebuilt"), "flashinfer") == ["ok", "skipped"] * 2
+    assert not builds and "`flashinfer` was not built for 2." in capsys.readouterr().out
 
 
 def cell_of(label="n=1", **times):
