@@ -6,17 +6,7 @@ from .harness.spec import Benchmark
 
 MODULES = (
     *("decode", "batch", "serving", "cascade", "prefill", "masks", "mla", "norm", "layer"),
-    *(
-        "linear",
-        "sampling",
-        "survey",
-        "scaling",
-        "build_time",
-        "host",
-        "model",
-        "engine",
-        "interfaces",
-    ),
+    *("linear", "sampling", "survey", "scaling", "build_time", "host", "engine", "interfaces"),
 )
 
 

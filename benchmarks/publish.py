@@ -14,10 +14,10 @@ PAGE = Path(__file__).parents[1] / "docs/performance.md"
 # Each plot's function, and the benchmarks that it shows.
 PLOTS = {
     plots.headline: [
-        *("decode_layer", "engine_step", "sampling"),
+        *("whole_step", "decode_layer", "engine_step"),
         *("decode", "paged_decode", "mla"),
-        *("prefill", "paged_prefill", "norm"),
-        *("rope_append", "host_attention", "model_next_token"),
+        *("prefill", "paged_prefill", "sampling"),
+        *("norm", "rope_append", "host_attention"),
     ],
     plots.decode: ["decode"],
     plots.paged_decode: ["paged_decode"],

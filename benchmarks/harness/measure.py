@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import re
-import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 
@@ -24,8 +23,6 @@ MOST_CALLS_PER_GRAPH = 32
 GRAPH_MS = 2  # Long enough that launching the graph is about 0.2% of a replay.
 SAMPLING_MS, MOST_SAMPLES = 10, 15  # For each contender and measure.
 HOST_BURST, HOST_SAMPLES = 200, 41
-# A model's steps vary by a few percent with the GPU's power, which is more than back ends differ.
-WALL_SAMPLING_MS, MOST_WALL_SAMPLES = 900, 33
 # A decode step's projection. The products take turns on weights that together exceed the L2.
 PRODUCT_ROWS, PRODUCT_WIDTH, PRODUCT_WEIGHTS = 16, 4096, 8
 
@@ -57,7 +54,7 @@ class Session:
         """A GPU measure brings the simpler ones with it: "between" also gives "graph"."""
         if torch.cuda.memory_reserved() > 0.7 * self._memory:
             self._renew_graph_memory()
-        results, sets, ready, check_ms = [], {}, [], []
+        results, sets, ready = [], {}, []
         for contender in contenders:
             problem = contender.problem
             results.append(result := Result(contender.name, problem.flops, problem.bytes))
@@ -72,15 +69,11 @@ class Session:
                 if measure in SELF_TIMED:
                     result.times[measure] = Timing.of([1e3 * seconds for seconds in call()])
                 else:
-                    check_ms.append(_check(contender, sets[problem][0], call))
+                    _check(contender, sets[problem][0], call)
                     ready.append((contender, result, call))
         if measure == "host":
             timers = [(r, HostTimer(call, HOST_BURST // c.calls, c.calls)) for c, r, call in ready]
             self._take_turns(measure, timers, max(HOST_SAMPLES, self._min_samples))
-        elif measure == "wall" and ready:
-            timers = [(r, HostTimer(call, 1, c.calls)) for c, r, call in ready]
-            rounds = self._rounds(min(check_ms), WALL_SAMPLING_MS, MOST_WALL_SAMPLES)
-            self._take_turns(measure, timers, rounds)
         elif ready:
             results += self._time_gpu(ready, sets, between=measure == "between")
         return results
@@ -115,10 +108,10 @@ class Session:
                     pairs = zip(calls, products[1:], strict=True)
                     chain = [products[0], *(call for pair in pairs for call in pair)]
                     spaced.append((result, self._graph_timer(chain, count)))
-        rounds = self._rounds(count * fastest, SAMPLING_MS, MOST_SAMPLES)
+        rounds = self._rounds(count * fastest)
         self._take_turns("between", spaced, rounds, baseline=alone)
         self._take_turns("graph", graphs, rounds)
-        self._take_turns("isolated", isolated, self._rounds(fastest, SAMPLING_MS, MOST_SAMPLES))
+        self._take_turns("isolated", isolated, self._rounds(fastest))
         return [alone] if between else []
 
     @functools.cached_property
@@ -135,8 +128,8 @@ class Session:
         torch.cuda.synchronize()
         return EventTimer(graph.replay, self._flush, count)
 
-    def _rounds(self, milliseconds_each: float, budget: float, most: int) -> int:
-        return max(self._min_samples, min(most, int(budget / milliseconds_each)))
+    def _rounds(self, milliseconds_each: float) -> int:
+        return max(self._min_samples, min(MOST_SAMPLES, int(SAMPLING_MS / milliseconds_each)))
 
     def _take_turns(
         self, measure: str, timers: Timers, rounds: int, baseline: Result | None = None
@@ -186,11 +179,9 @@ class Session:
             torch.cuda.empty_cache()
 
 
-def _check(contender: Contender, inputs: tuple, call: Call) -> float:
-    """Raises unless the result is right, and returns the milliseconds that this took."""
-    start = time.perf_counter()
+def _check(contender: Contender, inputs: tuple, call: Call) -> None:
+    """Raises unless the result is right."""
     error = contender.problem.error(inputs, lambda: contender.as_ours(call()))
     torch.cuda.synchronize()
     if error is not None and not error < LARGEST_ERROR:
         raise ValueError(f"the relative error is {error:.2g}; expected under {LARGEST_ERROR}")
-    return 1e3 * (time.perf_counter() - start)

@@ -14,7 +14,6 @@ MEASURES = {
     "graph": "in a graph",
     "isolated": "isolated",
     "host": "host time",
-    "wall": "wall clock",  # Of long calls that wait for the GPU.
     "build": "build time",
     "engine": "in an engine",
 }

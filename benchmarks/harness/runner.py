@@ -99,7 +99,7 @@ def run(benchmarks: Sequence[Benchmark], settings: Settings) -> list[Progress]:
     builds.start()
     supervise(*GPU_MEASURES)
     builds.join()
-    supervise("host", "wall", "engine")
+    supervise("host", "engine")
     return runs
 
 

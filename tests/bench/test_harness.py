@@ -242,11 +242,9 @@ def test_selection_and_nvbenchs_json(gpu, run, tmp_path):
     assert seconds == pytest.approx(cell.time("ours", "isolated") / 1e6)
 
 
-def test_the_host_wall_and_build_measures(gpu, run):
+def test_the_host_and_build_measures(gpu, run):
     (host,) = run(alone(reader(gpu, "ours", 512, 1), measure="host"))
     assert host.results[0].times["host"].samples == measure.HOST_SAMPLES
-    eight = Contender("ours", Doubling(512), lambda x: lambda: time.sleep(0.08) or 2 * x, calls=8)
-    assert 10e3 <= run(alone(eight, measure="wall"))[0].time("ours", "wall") < 80e3
     seconds = Contender("ours", Doubling(512), lambda x: lambda: [3.0, 1.0, 2.0])
     assert run(alone(seconds, measure="build"))[0].time("ours", "build") == 2e6
 

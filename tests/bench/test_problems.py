@@ -9,16 +9,13 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.nn.functional as F
 
-import flashinfer_lite
-from benchmarks import batch, build_time, host, interfaces, load, model, norm, ours, survey
+from benchmarks import batch, build_time, host, interfaces, load, norm, ours, survey
 from benchmarks.harness import measure
 from benchmarks.harness.measure import LARGEST_ERROR
 from benchmarks.harness.pool import Pool
 from benchmarks.harness.results import read_csv
-from benchmarks.peers import flashinfer_modules
-from benchmarks.problems import llama, mla
+from benchmarks.problems import mla
 from benchmarks.problems.attention import Attention
 from benchmarks.problems.batch import RAGGED, TABLE_KEYS, Batch, Requests, decoding
 from benchmarks.problems.cascade import SharedPrefix
@@ -64,7 +61,6 @@ LATENT = [
     mla.Absorbed.of(decoding(70, 2, tokens=2, page_size=64), 8),
 ]
 EXPANDED = [mla.expanded(2, 21, 2, fp8) for fp8 in (False, True)]
-TINY = llama.Shape(layers=2, heads=4, kv_heads=2, mlp_width=96, vocabulary=200)
 POOL = Pool(torch.device("cpu"), 1 << 24)
 
 
@@ -180,74 +176,6 @@ def test_every_operator_compiles_as_the_benchmark_calls_it(operator, monkeypatch
     monkeypatch.setattr(interfaces, "_compile", compile_quickly)
     (compiled,) = interfaces.through(operator, "compile")
     assert error_of(compiled) < 0.01
-
-
-@pytest.fixture
-def tiny_model(monkeypatch):
-    """Two chunks of two requests, whose next token starts a new page."""
-    monkeypatch.setattr(flashinfer_modules, "load", lambda: flashinfer_lite)
-    monkeypatch.setitem(model.WORKLOADS, "tiny", llama.Workload(4, 32, TINY, chunk_tokens=64))
-    yield model.WORKLOADS["tiny"]
-    model._engines.cache_clear()
-
-
-@pytest.mark.parametrize(
-    ("where", "step"),
-    [
-        ("cpu", "first_token"),
-        ("cpu", "eager"),
-        pytest.param("cuda", "graph", marks=pytest.mark.gpu),
-    ],
-)
-def test_every_back_end_gives_the_same_logits(where, step, tiny_model):
-    for contender in model.contenders(step, "tiny"):
-        assert error_of(contender, pool=Pool(torch.device(where), 0)) < 0.02, contender.name
-
-
-def test_the_logits_check_catches_a_lost_cache(tiny_model):
-    own = model.contenders("eager", "tiny")[0]
-    (engines,) = inputs = own.problem.inputs(POOL)
-    call = own.bind(engines)
-    engines["ours"]._caches[-1][1].zero_()
-    assert own.problem.error(inputs, call) > LARGEST_ERROR
-
-
-def test_a_decode_step_continues_its_prompt(tiny_model):
-    def engine(workload):
-        weights = llama.weights(TINY, torch.device("cpu"))
-        return llama.Engine(llama.PlainTorch(workload), workload, weights)
-
-    short, longer = engine(llama.Workload(1, 32, TINY)), engine(llama.Workload(1, 33, TINY))
-    short.first_token()
-    whole = longer.prefill(torch.cat([*short.prompt_chunks, short.next_tokens], 1))
-    assert F.cosine_similarity(short.decode(short.next_tokens).float(), whole.float()) > 0.999
-
-
-def copies_and_waits(call):
-    """The CUDA calls in a profile of `call` that copy memory or wait for the GPU."""
-    activities = [torch.profiler.ProfilerActivity.CPU, torch.profiler.ProfilerActivity.CUDA]
-    with torch.profiler.profile(activities=activities) as profile:
-        with torch.profiler.record_function("step"):  # The profiler itself waits, after this.
-            call()
-    events = [e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CPU]
-    (span,) = (event.time_range for event in events if event.name == "step")
-    names = [event.name for event in events if span.start <= event.time_range.start <= span.end]
-    if not any("LaunchKernel" in name for name in names):
-        raise RuntimeError("the profile has no launches, so it would show no copies either")
-    return [name for name in names if "Memcpy" in name or "Synchronize" in name]
-
-
-@pytest.mark.gpu
-@pytest.mark.exclusive
-def test_the_profile_finds_a_read_back_and_none_in_our_steps(tiny_model):
-    one, engine = torch.ones(1, device="cuda"), model.Engines(tiny_model, measure.DEVICE)["ours"]
-
-    def steps():
-        engine.prefill(engine.prompt_chunks[0])
-        engine.decode(engine.next_tokens)
-
-    steps()
-    assert copies_and_waits(lambda: (one + one).item()) and copies_and_waits(steps) == []
 
 
 @pytest.mark.gpu
