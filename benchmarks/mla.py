@@ -27,8 +27,9 @@ def decode(heads: int, case: str) -> list[Contender]:
 def prefill(dtype: str, heads: int, case: str) -> list[Contender]:
     """FlashInfer's function of the same name does not run on Hopper, so its wrapper stands in."""
     problem = expanded(*PROMPTS[case], heads, fp8=dtype == "e4m3")
-    others = [*flash_attention_3.batch(problem), pytorch.dense_batch(problem)]
-    return [ours.expanded(problem), flashinfer.batch(problem)[0], *others]
+    dense = [flash_attention_3.fixed_batch(problem), pytorch.dense_batch(problem)]
+    ragged = [flashinfer.batch(problem)[0], *flash_attention_3.batch(problem)]
+    return [ours.expanded(problem), *ragged, *dense]
 
 
 BENCHMARKS = [

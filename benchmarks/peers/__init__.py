@@ -10,7 +10,8 @@ from . import flash_attention_3, flash_mla, flashinfer, pytorch, triton
 
 def single(problem: Attention) -> list[Contender]:
     peers = (flashinfer, flash_attention_3, pytorch)
-    return [contender for peer in peers for contender in peer.single(problem)]
+    fixed_length = [flash_attention_3.fixed_single(problem)] if problem.queries else []
+    return [*(contender for peer in peers for contender in peer.single(problem)), *fixed_length]
 
 
 def batch(problem: Batch) -> list[Contender]:

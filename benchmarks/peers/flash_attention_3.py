@@ -1,4 +1,7 @@
-"""vLLM's build of FlashAttention-3, which takes every problem as a batch of varying lengths."""
+"""FlashAttention-3. vLLM's build takes every problem as a batch of varying lengths.
+
+The package fa3-fwd has the kernels for a fixed length, which are faster for long prompts.
+"""
 
 import functools
 import importlib
@@ -29,15 +32,17 @@ def load() -> ModuleType:
     return interface
 
 
+def load_fixed_length() -> Callable:
+    importlib.import_module("fa3_fwd_interface")  # This registers the operator.
+    return torch.ops.fa3_fwd.fwd
+
+
 def single(problem: Attention) -> list[Contender]:
     requests = Requests((problem.keys,), (problem.queries or 1,), RAGGED)
 
     def arguments(q, k, v, tensors) -> tuple[dict, Metadata]:
         found = _qkv(problem, q.view(-1, *q.shape[-2:]), k, v) | {"causal": problem.causal}
-        for x in "qkv" if problem.fp8 else "":  # Each is [requests, KV heads].
-            scale = tensors[f"scale_{x}"].view(1, problem.kv_heads, -1)
-            found[f"{x}_descale"] = scale[..., 0].contiguous()
-        return found, requests.metadata(q.device)
+        return found | _descales(problem, tensors), requests.metadata(q.device)
 
     as_ours = (lambda out: out) if problem.queries else (lambda out: out[0])
     return _contenders(problem, problem, requests, arguments, as_ours)
@@ -59,6 +64,38 @@ def absorbed(problem: Absorbed) -> list[Contender]:
         return found | {"softmax_scale": SM_SCALE, "causal": True}, metadata
 
     return _contenders(problem, problem.form, problem.requests, arguments)
+
+
+def fixed_single(problem: Attention) -> Contender:
+    def bind(q, k, v, tensors) -> Call:
+        qkv = (x[None] for x in _qkv(problem, q, k, v).values())
+        options = {"is_causal": problem.causal} | _descales(problem, tensors)
+        return functools.partial(load_fixed_length(), *qkv, num_splits=0, **options)
+
+    return _fixed(problem, problem, bind)
+
+
+def fixed_batch(problem: Batch) -> Contender:
+    """For ragged requests of one length."""
+
+    def bind(q, k, v, _) -> Call:
+        qkv = problem.as_dense(q, k, v)
+        return functools.partial(load_fixed_length(), *qkv, is_causal=True, num_splits=0)
+
+    return _fixed(problem, problem.form, bind)
+
+
+def _fixed(problem: Attention | Batch, form: Attention, bind: Callable[..., Call]) -> Contender:
+    reason = "this build has no fp16" if form.dtype == "fp16" else form.lacking("fp8 queries")
+    return Contender("fa3_fixed", problem, bind, reason, as_ours=lambda outs: outs[0].flatten(0, 1))
+
+
+def _descales(problem: Attention, tensors: Metadata) -> Metadata:
+    """Each is `[requests, KV heads]`."""
+    return {
+        f"{x}_descale": tensors[f"scale_{x}"].view(1, problem.kv_heads, -1)[..., 0].contiguous()
+        for x in ("qkv" if problem.fp8 else "")
+    }
 
 
 def _qkv(form: Attention, q, k, v) -> dict:

@@ -80,6 +80,21 @@ class FlashAttention3:
             **scales,
         )[0]
 
+    @classmethod
+    def fixed_length(cls, q, k, v, is_causal, num_splits, **descales):
+        out = cls.flash_attn_varlen_func(
+            *(x.flatten(0, 1) for x in (q, k, v)),
+            fa_version=3,
+            cu_seqlens_q=q.shape[1] * torch.arange(len(q) + 1),
+            cu_seqlens_k=k.shape[1] * torch.arange(len(k) + 1),
+            max_seqlen_q=q.shape[1],
+            max_seqlen_k=k.shape[1],
+            causal=is_causal,
+            window_size=(-1, -1),
+            **descales,
+        )
+        return (out.unflatten(0, q.shape[:2]),)
+
 
 class FlashMla:
     @staticmethod
@@ -115,6 +130,9 @@ def stand_ins(monkeypatch):
     library = SimpleNamespace(**vars(flashinfer_lite) | {"mla": mla})
     monkeypatch.setattr(flashinfer_modules, "load", lambda: library)
     monkeypatch.setattr(flash_attention_3, "load", lambda: FlashAttention3)
+    monkeypatch.setattr(
+        flash_attention_3, "load_fixed_length", lambda: FlashAttention3.fixed_length
+    )
     monkeypatch.setattr(flash_mla, "load", lambda: FlashMla)
     monkeypatch.setattr(pytorch, "sdpa_kernel", lambda backend: torch.no_grad())
     monkeypatch.setattr(torch.ops.aten, "_scaled_dot_product_flash_attention", flash)
@@ -127,6 +145,7 @@ def stand_ins(monkeypatch):
         *map(peers.batch, [*BATCHES, *EXPANDED]),
         *map(peers.absorbed, LATENT),
         cascade.paths(SHARED),
+        *([flash_attention_3.fixed_batch(problem)] for problem in EXPANDED),
         [pytorch.sdpa(PLAIN[0]), pytorch.dense_batch(EXPANDED[0])],
         [pytorch.norm(Norm("rmsnorm", 3, 128, per_head=True))],
         [peer(Norm("fused_add_rmsnorm", 3, 96)) for peer in (pytorch.norm, flashinfer.norm)],
