@@ -13,6 +13,12 @@ constexpr uintptr_t kFarApart = uintptr_t{1} << 56;
 
 DType any_float() { return one_of({DType::kFloat16, DType::kBFloat16, DType::kFloat32}); }
 
+// The threads that bring terms to a row's sum, as each kernel counts them.
+int summing_threads(const NormPlan& plan) {
+  const bool is_told = plan.launch.kernel == kRowInCluster || plan.launch.kernel == kUnalignedLoop;
+  return is_told ? plan.params.summing_threads : plan.launch.block[0];
+}
+
 NormParams check_norm_plan(const FakeTensor& input, const FakeTensor& out) {
   const DType type = any_float(), weight_type = one_of({type, DType::kFloat32});
   const DType out_type = one_of({type, DType::kE4M3, DType::kE5M2});
@@ -36,7 +42,8 @@ NormParams check_norm_plan(const FakeTensor& input, const FakeTensor& out) {
   const int64_t rows = in.input.elements() / width;
   CASE(rows, width, offset, int(type), int(weight_type), int(out_type), gpu.sm_count);
   check_norm(in);
-  const auto [params, launch] = plan_norm(in, gpu);
+  const NormPlan plan = plan_norm(in, gpu);
+  const auto& [params, launch] = plan;
 
   check_launch(launch, gpu);
   const BuildOptions options{
@@ -46,16 +53,21 @@ NormParams check_norm_plan(const FakeTensor& input, const FakeTensor& out) {
   CHECK(launch.cluster == (in_cluster ? launch.grid[0] : 1));
   CHECK(params.rows == rows && int64_t{launch.grid[in_cluster]} * launch.block[1] >= rows);
   const int vector = kVectorBytes / bytes_of(type);
-  if (launch.kernel != kScalarLoop) {
-    CHECK(width % vector == 0 && offset % vector == 0 && input.strides.back() == 1);
+  CHECK((launch.kernel == kScalarLoop) == (width % vector != 0));
+  if (launch.kernel != kScalarLoop && launch.kernel != kUnalignedLoop) {
+    CHECK(offset % vector == 0 && input.strides.back() == 1);
     for (int axis = 0; axis + 1 < in.input.rank(); ++axis) {
       CHECK(in.input.stride(axis) % vector == 0 && in.out.stride(axis) % vector == 0);
     }
   }
   const int row_threads = launch.block[0] * launch.cluster;
+  CHECK(summing_threads(plan) <= row_threads);
   if (launch.kernel == kRowInRegisters || in_cluster) {
-    CHECK(row_threads * kHeldVectors * vector >= width);
+    CHECK(summing_threads(plan) * kHeldVectors * vector >= width);
   }
+  // The order of the sums is that of one dense row on an H100.
+  const TensorView row = weight.view("row", type, kFarApart);
+  CHECK(summing_threads(plan) == summing_threads(plan_norm({row, row, row, 1e-6}, Gpu{})));
   CHECK(row_threads * launch.block[1] <= kMostNormThreads);
   return params;
 }

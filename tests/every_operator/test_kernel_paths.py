@@ -33,7 +33,7 @@ def test_the_paths_launch_every_kernel():
     kernels = re.findall(r"__global__ void (?:__launch_bounds__\(.*?\)\s+)?(\w+)\(", source, re.S)
     assert kernels and not [kernel for kernel in kernels if not instances(kernel)], launched
     assert instances("merge_states") == 2, launched
-    for path in "RowInRegisters", "RowInCluster", "VectorLoop", "ScalarLoop":
+    for path in "RowInRegisters", "RowInCluster", "VectorLoop", "UnalignedLoop", "ScalarLoop":
         assert any("::norm<" in name and path in name for name in launched), path
     for path in "OneHeadALane", "ManyHeadsALane", "LoopOverVectors", "LoopOverElements":
         assert any("::rope_append<" in name and path in name for name in launched), path

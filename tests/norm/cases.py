@@ -91,9 +91,9 @@ class Norm:
         )
 
 
-def call(name, shape=(9, 4096), scale_on_device=False):
+def call(name, shape=(9, 4096), scale_on_device=False, offset=0):
     def make(device):
-        problem = Norm(name, device, shape)
+        problem = Norm(name, device, shape).lay_out(offset=offset)
         if scale_on_device:
             problem.arguments["scale"] = torch.tensor(0.03, device=device)
         return Call(problem.function, problem.arguments)
@@ -114,6 +114,7 @@ WIDTHS = {
     "in a warp": 64,
     "in a block": 2048,
     "in a cluster": 8192,
+    "in a cluster with idle blocks": 5120,
     "vector loop": 16392,
     "scalar loop": 333,
 }
@@ -122,5 +123,6 @@ KERNEL_PATHS = {
     for path, width in WIDTHS.items()
     for name in ("fused_add_rmsnorm", "layernorm_quant")
 }
+KERNEL_PATHS["norm unaligned loop"] = call("fused_add_rmsnorm", (3, 1040), offset=1)
 
 TRACED = ["rmsnorm", "fused_add_rmsnorm", "fused_add_rmsnorm_quant device scale"]

@@ -39,6 +39,7 @@ struct Row {
 // An all-reduce over the threads of a row. These are a power of two of lanes in one warp, the whole
 // block or, with kCluster, the cluster along gridDim.x, whose warps send their sums to every block
 // through distributed shared memory. Each round has its own buffer, and so needs only one barrier.
+// Every way adds neighbours in one binary tree, so further threads that bring 0 change no bit.
 template <bool kCluster>
 class RowSum {
  public:
@@ -106,29 +107,31 @@ using Form =
 
 // A thread accesses kWidth elements at a time. It reads kHeld such vectors once and holds them in
 // registers or, if kHeld is 0, loops over the row in memory in each pass, which serves any width.
-template <int kElements, int kVectors, bool kIsCluster = false>
+template <int kElements, int kVectors>
 struct NormPath {
   static constexpr int kWidth = kElements, kHeld = kVectors;
-  static constexpr bool kCluster = kIsCluster;
 };
 struct RowInRegisters : NormPath<kVectorWidth, kHeldVectors> {};
-struct RowInCluster : NormPath<kVectorWidth, kHeldVectors, true> {};
+struct RowInCluster : NormPath<kVectorWidth, kHeldVectors> {};
 struct VectorLoop : NormPath<kVectorWidth, 0> {};
-struct ScalarLoop : NormPath<1, 0> {};
+struct UnalignedLoop : NormPath<1, 0> {};  // Its sums take the order of the vectors.
+struct ScalarLoop : NormPath<1, 0> {};     // For a width that is no whole number of vectors.
 
 // out = (x - mean) * rsqrt(variance + eps) * weight + bias, where mean and bias are 0 for RMSNorm.
 // With the fused add, x = input + residual, which is also written to the residual.
+// The fused operations are spelt out, so that every path rounds alike.
 template <class, class Path>
 static __global__ void __launch_bounds__(kMostNormThreads)
     norm(const __grid_constant__ NormParams params) {
   constexpr int kWidth = Path::kWidth, kHeld = Path::kHeld;
-  constexpr bool kCluster = Path::kCluster;
+  constexpr bool kCluster = std::is_same_v<Path, RowInCluster>;
   using Floats = Vector<float, kWidth>;
   const unsigned own_row = kCluster ? blockIdx.y : blockIdx.x * blockDim.y + threadIdx.y;
   const unsigned thread = kCluster ? blockIdx.x * blockDim.x + threadIdx.x : threadIdx.x;
-  const unsigned threads = kCluster ? gridDim.x * blockDim.x : blockDim.x;
+  const unsigned threads = kCluster ? params.summing_threads : blockDim.x;
   const int row = min_of<unsigned>(own_row, params.rows - 1);
-  const int vectors = own_row < params.rows ? params.width / kWidth : 0;
+  const bool has_work = kCluster ? thread < threads : own_row < params.rows;
+  const int vectors = has_work ? params.width / kWidth : 0;
   const Row<kInput, kWidth> input(params, params.input, row),
       residual(params, params.residual, row);
   const Row<kOut, kWidth> out(params, params.out, row);
@@ -199,14 +202,25 @@ static __global__ void __launch_bounds__(kMostNormThreads)
     }
     return x;
   };
-  const auto row_mean = [&](int round, auto term) {
+  const auto row_sum = [&](int round, auto add) {
     float sums[2] = {};
-    for_each_vector([&](int vector, int held) {
-      const Floats x = x_at(vector, held);
-      FIL_UNROLL
-      for (int i = 0; i < kWidth; ++i) sums[i % 2] += term(x[i]);
-    });
-    return sum_over_row(sums[0] + sums[1], round) * params.inverse_width;
+    if constexpr (std::is_same_v<Path, UnalignedLoop>) {
+      const int end = thread < params.summing_threads ? vectors : 0;
+      FIL_ROLLED
+      for (int first = thread * kVectorWidth; first < end;
+           first += params.summing_threads * kVectorWidth) {
+        FIL_UNROLL
+        for (int i = 0; i < kVectorWidth; ++i)
+          sums[i % 2] = add(sums[i % 2], x_at(first + i, 0)[0]);
+      }
+    } else {
+      for_each_vector([&](int vector, int held) {
+        const Floats x = x_at(vector, held);
+        FIL_UNROLL
+        for (int i = 0; i < kWidth; ++i) sums[i % 2] = add(sums[i % 2], x[i]);
+      });
+    }
+    return sum_over_row(sums[0] + sums[1], round);
   };
 
   if constexpr (kFusedAdd && kHeld > 0) {
@@ -214,9 +228,11 @@ static __global__ void __launch_bounds__(kMostNormThreads)
         [&](int vector, int held) { residual[vector] = from_floats<kInput>(x_at(vector, held)); });
   }
   const float inverse_scale = is_fp8(kOut) ? 1 / params.quant_scale.at(0, 0) : 1;
-  const float mean = kLayer ? row_mean(1, [](float x) { return x; }) : 0;
-  const float variance = row_mean(0, [&](float x) { return (x - mean) * (x - mean); });
-  const float factor = rsqrtf(variance + params.eps);
+  const float total = kLayer ? row_sum(1, [](float sum, float x) { return sum + x; }) : 0;
+  const auto centred = [&](float x) { return kLayer ? fmaf(-total, params.inverse_width, x) : x; };
+  const float squares =
+      row_sum(0, [&](float sum, float x) { return fmaf(centred(x), centred(x), sum); });
+  const float factor = rsqrtf(fmaf(squares, params.inverse_width, params.eps));
 
   for_each_vector([&](int vector, int held) {
     Floats x = x_at(vector, held);
@@ -224,8 +240,9 @@ static __global__ void __launch_bounds__(kMostNormThreads)
     const Floats weights = to_floats<kWeight>(registers[held].weight);
     FIL_UNROLL
     for (int i = 0; i < kWidth; ++i) {
-      x[i] = (x[i] - mean) * factor * (weights[i] + params.weight_offset);
-      if constexpr (kLayer) x[i] += to_floats<kWeight>(registers[held].bias)[i];
+      const float normalised = centred(x[i]) * factor, gain = weights[i] + params.weight_offset;
+      x[i] = kLayer ? fmaf(normalised, gain, to_floats<kWeight>(registers[held].bias)[i])
+                    : normalised * gain;
       x[i] *= inverse_scale;
     }
     out[vector] = round_to<kOut>(x);
@@ -233,6 +250,6 @@ static __global__ void __launch_bounds__(kMostNormThreads)
 }
 
 FIL_EXPORT_KERNELS(norm<Form, RowInRegisters>, norm<Form, RowInCluster>, norm<Form, VectorLoop>,
-                   norm<Form, ScalarLoop>)
+                   norm<Form, UnalignedLoop>, norm<Form, ScalarLoop>)
 
 }  // namespace flashinfer_lite

@@ -21,8 +21,7 @@ std::string library_name(VariantKey key) {
 
 const KernelSource kSource{"ops/norm/kernel.cu", library_name};
 
-bool allows_vectors(const NormArguments& in, int vector) {
-  if (in.input.sizes.back() % vector != 0) return false;
+bool is_aligned(const NormArguments& in, int vector) {
   for (const TensorView* tensor : {&in.input, &in.residual, &in.weight, &in.bias, &in.out}) {
     const int bytes = min_of(vector * bytes_of(tensor->dtype), kVectorBytes);
     if (*tensor && !tensor->has_aligned_rows(bytes)) return false;
@@ -32,10 +31,11 @@ bool allows_vectors(const NormArguments& in, int vector) {
 
 // Up to a warp, a power of two, so that several rows can share one.
 int threads_for(int pieces) {
-  return pieces <= kWarpSize ? int(std::bit_ceil(unsigned(pieces))) : round_up(pieces, kWarpSize);
+  return pieces <= kWarpSize ? int(std::bit_ceil(unsigned(pieces)))
+                             : min_of(round_up(pieces, kWarpSize), kMostNormThreads);
 }
 
-Launch launch_shape(const NormArguments& in, const NormParams& params, const Gpu& gpu) {
+Launch divide_rows(const NormArguments& in, NormParams& params, const Gpu& gpu) {
   const auto in_blocks = [&](NormKernel kernel, int threads) {
     const int block_rows = threads <= kWarpSize ? kSmallBlock / threads : 1;
     return Launch{.kernel = kernel,
@@ -43,11 +43,11 @@ Launch launch_shape(const NormArguments& in, const NormParams& params, const Gpu
                   .block = {threads, block_rows}};
   };
   const int vector = kVectorBytes / bytes_of(in.input.dtype), vectors = params.width / vector;
-  if (!allows_vectors(in, vector)) {
-    return in_blocks(kScalarLoop, min_of(threads_for(ceil_div(params.width, 4)), kMostNormThreads));
-  }
-  if (vectors > kHeldVectors * kMostNormThreads) return in_blocks(kVectorLoop, kMostNormThreads);
-  const int threads = threads_for(ceil_div(vectors, kHeldVectors));
+  const int scalar_threads = threads_for(ceil_div(params.width, 4));
+  if (params.width % vector != 0) return in_blocks(kScalarLoop, scalar_threads);
+  const int threads = params.summing_threads = threads_for(ceil_div(vectors, kHeldVectors));
+  if (!is_aligned(in, vector)) return in_blocks(kUnalignedLoop, scalar_threads);
+  if (vectors > kHeldVectors * threads) return in_blocks(kVectorLoop, threads);
   // A few wide rows are faster spread over a cluster each, despite the reduction across its blocks.
   const int cluster = int(std::bit_floor(
       unsigned(std::min({gpu.sm_count / params.rows, kNormCluster, gpu.cluster_limit}))));
@@ -114,7 +114,7 @@ NormPlan plan_norm(const NormArguments& in, const Gpu& gpu) {
                                {in.residual ? &in.residual : &in.input, &params.residual},
                                {&in.out, &params.out}});
 
-  plan.launch = launch_shape(in, params, gpu);
+  plan.launch = divide_rows(in, params, gpu);
   const NormForm form = in.bias       ? NormForm::kLayer
                         : in.residual ? NormForm::kFusedAdd
                                       : NormForm::kRms;

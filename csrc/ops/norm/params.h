@@ -18,6 +18,9 @@ struct NormParams {
   float inverse_width = 0, eps = 0;
   float weight_offset = 0;  // 1 for the gemma forms.
   RowAxes axes;
+  // Thread t of these sums vectors t, t + summing_threads, and so on. Their number follows from the
+  // width and the type alone, so a row has the same bits in any launch.
+  int summing_threads = 0;
   NormVector weight;
   StridedRows input, out, residual;
   NormVector bias;
@@ -37,6 +40,6 @@ struct NormVariant {
 };
 
 // In the order of the library's export.
-enum NormKernel { kRowInRegisters, kRowInCluster, kVectorLoop, kScalarLoop };
+enum NormKernel { kRowInRegisters, kRowInCluster, kVectorLoop, kUnalignedLoop, kScalarLoop };
 
 }  // namespace flashinfer_lite

@@ -1,5 +1,6 @@
 // All that lies between a QKV projection and attention. Each head of q, k and v is read once, may
 // get an RMSNorm and a rotation, and is written to an output, to a paged cache, or to both.
+#include "base/approximate.h"
 #include "base/export.cuh"
 #include "base/rounding.cuh"
 #include "ops/rope/angles.cuh"
@@ -55,8 +56,8 @@ struct Piece {
     return ceil_div<unsigned>(operand.width, 2 * kWidth);
   }
 
-  FIL_DEVICE Piece(const RopeOperand& operand, int index, bool interleave) {
-    const int half = kRotates ? operand.rotary_dim >> 1 : 0;
+  FIL_DEVICE Piece(const RopeOperand& operand, int rotary_dim, int index, bool interleave) {
+    const int half = kRotates ? rotary_dim >> 1 : 0;
     rotates = index * kWidth < half;
     column = index * kWidth + (rotates ? 0 : half);
     distance = rotates ? half : count(operand) * kWidth - half;
@@ -92,6 +93,31 @@ FIL_DEVICE float add_squares(float sum, const Vector<float, kWidth>& x) {
   FIL_UNROLL
   for (int i = 0; i < kWidth; ++i) sum = fmaf(x[i], x[i], sum);
   return sum;
+}
+
+// A lane's share of a head's squares, for the paths that loop. It takes the same pieces in the same
+// order as a lane that holds its vectors, so that the alignment changes no bit.
+template <int kWidth>
+FIL_DEVICE float lane_squares(const RopeOperand& operand, const Heads<kInput, kWidth>& in, int lane,
+                              int lanes) {
+  const auto vector_squares = [&](int first) {
+    float sum = 0;
+    FIL_UNROLL
+    for (int i = 0; i < kVectorWidth; i += kWidth) {
+      if (first + i >= operand.width) continue;
+      sum = add_squares(sum, unpack_floats<kInput, kWidth>(in.at(0, first + i)));
+    }
+    return sum;
+  };
+  const int rotary_dim = operand.rotary_dim & -(2 * kVectorWidth);  // In whole pieces.
+  float squares = 0;
+  FIL_ROLLED
+  for (int index = lane; index < Piece<kVectorWidth>::count(operand); index += lanes) {
+    const Piece<kVectorWidth> piece(operand, rotary_dim, index, false);
+    const float second = vector_squares(piece.column + piece.distance);
+    squares += vector_squares(piece.column) + (piece.vectors > 1 ? second : 0);
+  }
+  return squares;
 }
 
 // x / scale. The product with the reciprocal alone would break ties between two fp8 values the
@@ -165,8 +191,9 @@ static __global__ void __launch_bounds__(kRopeThreads, Path::kLoops ? 4 : kBlock
   Angles angles(params, token, group == 0);
   if (own_token >= params.tokens) return;
 
+  // The fused operation is spelt out, since the compiler would choose it for some paths only.
   const auto norm_factor = [&](float squares) {
-    return rsqrtf(__fdividef(sum_over_lanes(squares, lanes), operand.width) + params.eps);
+    return rsqrtf(fmaf(sum_over_lanes(squares, lanes), fast_reciprocal(operand.width), params.eps));
   };
   const auto wait = [] {
     pdl_wait();
@@ -250,18 +277,14 @@ static __global__ void __launch_bounds__(kRopeThreads, Path::kLoops ? 4 : kBlock
     wait();
     if constexpr (kNormalises) {
       const Heads<kInput, kWidth> in(operand.in, token, first_head, 0);
-      float squares = 0;
-      for (int column = lane * kWidth; column < operand.width; column += lanes * kWidth) {
-        squares = add_squares(squares, unpack_floats<kInput, kWidth>(in.at(0, column)));
-      }
-      factor = norm_factor(squares);
+      factor = norm_factor(lane_squares(operand, in, lane, lanes));
       __syncwarp();  // In place, a lane overwrites what another has just read.
     }
     for (int index = lane; index < Piece<kWidth>::count(operand); index += lanes) {
-      process({operand, index, params.interleave});
+      process({operand, operand.rotary_dim, index, params.interleave});
     }
   } else {
-    process({operand, lane, params.interleave});
+    process({operand, operand.rotary_dim, lane, params.interleave});
   }
 }
 
