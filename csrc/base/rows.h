@@ -20,6 +20,12 @@ struct StridedRows {
   int64_t column_stride = 1;
 };
 
+// A tensor of shape [width], such as a weight or a bias, which every row reads.
+struct StridedVector {
+  const void* data = nullptr;
+  int64_t stride = 1;
+};
+
 // The leading axes that several tensors share.
 struct RowAxes {
   int count = 1;

@@ -5,6 +5,7 @@
 // The next kernel may start once this one has asked for all of its weight, and then asks for its
 // own. So memory stays busy from one projection to the next.
 #include "base/export.cuh"
+#include "base/squares.cuh"
 #include "ops/linear/epilogue.cuh"
 #include "ptx/mma.cuh"
 #include "ptx/reduce.cuh"
@@ -21,11 +22,6 @@ constexpr bool kScalesInput = kVariant.normalises && !kScalesSums;
 
 using Scalar = Element<kType>;
 using Octet = Packed<kType, 8>;
-
-FIL_DEVICE float add_squares(float sum, const Octet& octet) {
-  for (float value : unpack_floats<kType, 8>(octet).items) sum = fmaf(value, value, sum);
-  return sum;
-}
 
 FIL_DEVICE Octet normalised(const Octet& input, const Octet& gains, float factor) {
   Octet result;
@@ -61,9 +57,9 @@ class TileSums {
       float squares = 0;
 #pragma unroll 8
       for (int column = lane_id() * kWidth; column < params_.depth; column += kWarpSize * kWidth) {
-        const float value = kAligned ? 0 : float(x[column * params_.input.column_stride]);
-        squares = kAligned ? add_squares(squares, *reinterpret_cast<const Octet*>(x + column))
-                           : fmaf(value, value, squares);
+        const auto* elements = reinterpret_cast<const Packed<kType, kWidth>*>(
+            x + column * (kAligned ? 1 : params_.input.column_stride));
+        squares = add_squares(squares, unpack_floats<kType, kWidth>(*elements));
       }
       factors[row] = norm_factor(params_, sum_over_lanes(squares, kWarpSize));
     }
@@ -83,7 +79,8 @@ class TileSums {
       FIL_UNROLL
       for (int group = 0; group < kRowGroups; ++group) {
         Octet& own = x[half][group] = read(row_of(group));
-        if (kScalesSums) squares_[group] = add_squares(squares_[group], own);
+        if (kScalesSums)
+          squares_[group] = add_squares(squares_[group], unpack_floats<kType, 8>(own));
         if (kVariant.normalises) own = normalised(own, read(params_.rows), factors_[group]);
       }
     }

@@ -14,7 +14,7 @@ std::string library_name(VariantKey key) {
 const KernelSource kSource{"ops/linear/kernel.cu", library_name, true};
 
 // Returns the shape of the result.
-RowShape check_projection(const ProjectionArguments& in) {
+RowShape check_projection(const LinearArguments& in) {
   constexpr int64_t kMostSize = 1 << 30;
   const TensorView &input = in.input, &weight = in.weight;
   check_dtype(input, {DType::kFloat16, DType::kBFloat16});
@@ -27,7 +27,6 @@ RowShape check_projection(const ProjectionArguments& in) {
     fail("weight has shape ", weight.sizes, "; expected [N, ", depth, "], with N up to 2^30");
   }
   const bool is_gated = in.activation.data();
-  if (is_gated) check_activation(in.activation);
   if (is_gated && weight.sizes[0] % 2 != 0) {
     fail("weight has shape ", weight.sizes,
          "; expected an even number of rows, with an activation");
@@ -45,7 +44,7 @@ RowShape check_projection(const ProjectionArguments& in) {
   return shape;
 }
 
-bool allows_vectors(const ProjectionArguments& in) {
+bool allows_vectors(const LinearArguments& in) {
   return in.input.sizes.back() % 8 == 0 && in.input.has_aligned_rows(kVectorBytes) &&
          in.weight.has_aligned_rows(kVectorBytes) &&
          (!in.norm_weight || in.norm_weight.has_aligned_rows(kVectorBytes));
@@ -77,20 +76,19 @@ int divide_work(LinearParams& params, bool is_aligned, const Gpu& gpu) {
                     : int(std::size(kLinearRows)) * kTileSizes;
 }
 
-void launch(const LinearArguments& arguments, GpuStream& stream) {
-  const ProjectionArguments& in = arguments.projection;
-  const TensorView& out = arguments.out;
+void launch(const LinearArguments& in, Activation activation, GpuStream& stream) {
+  const TensorView& out = in.out;
   if (out.elements() == 0) return;
   LinearParams params{.depth = int(in.input.sizes.back()),
                       .width = int(out.sizes.back()),
                       .is_gated = in.activation.data() != nullptr,
-                      .has_constant_weight = arguments.constant_weight,
+                      .has_constant_weight = in.constant_weight,
+                      .activation = activation,
                       .eps = float(in.eps),
                       .weight = in.weight.data,
                       .weight_row_stride = in.weight.stride(0),
                       .weight_column_stride = in.weight.strides[1]};
   params.rows = int(out.elements() / params.width);
-  if (params.is_gated) params.activation = check_activation(in.activation);
   if (in.norm_weight) params.norm_weight = {in.norm_weight.data, in.norm_weight.strides[0]};
   if (in.bias) params.bias = {in.bias.data, in.bias.strides[0]};
   params.axes = describe_rows({{&in.input, &params.input},
@@ -111,11 +109,13 @@ void launch(const LinearArguments& arguments, GpuStream& stream) {
 }  // namespace
 
 void operators::linear(const LinearArguments& in, Call& call) {
-  const TensorView& input = in.projection.input;
-  const RowShape shape = check_projection(in.projection);
+  const TensorView& input = in.input;
+  const Activation activation =
+      in.activation.data() ? check_activation(in.activation) : Activation{};
+  const RowShape shape = check_projection(in);
   const Result result{in.out, shape, input.dtype};
   if (input.elements() > kMostLinearRows * input.sizes.back()) return call.run_composite({result});
-  call.run({result}, [&](GpuStream& stream) { launch(in, stream); });
+  call.run({result}, [&](GpuStream& stream) { launch(in, activation, stream); });
 }
 
 std::vector<Library> libraries::linear(const BuildOptions& options, const Gpu&) {

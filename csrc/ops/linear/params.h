@@ -19,11 +19,6 @@ inline constexpr int kMostLinearStages = 6;
 inline constexpr int kLinearRows[] = {8, 16, 32}, kLinearTiles[] = {8, 16, 32, 48, 64};
 inline constexpr int kStridedTileRows = 8;
 
-struct StridedVector {
-  const void* data = nullptr;
-  int64_t stride = 1;
-};
-
 // out [rows, width] = input [rows, depth] weight^T. A block has a run of the outputs, which it
 // takes a tile at a time. With a gate, each output has two rows of the weight, `width` rows apart.
 struct LinearParams {

@@ -7,17 +7,14 @@ namespace flashinfer_lite {
 
 // clang-format off
 
-FIL_SIGNATURE(ProjectionArguments,
-              (Input, input),
-              (Weight, weight),
-              (Weight, bias, {}),
-              (Weight, norm_weight, {}),
-              (Float, eps, 1e-6),
-              (Text, activation, {}),
-              (Input, residual, {}));
-
 FIL_OPERATOR(linear, LinearArguments,
-             (ProjectionArguments, projection),
+             (Input, input),
+             (Weight, weight),
+             (Weight, bias, {}),
+             (Weight, norm_weight, {}),
+             (Float, eps, 1e-6),
+             (Text, activation, {}),
+             (Input, residual, {}),
              (InPlaceOutput, out, {}),
              (Bool, enable_pdl, true),
              (Bool, constant_weight, false));

@@ -25,7 +25,7 @@ struct Row {
   Elements* data;
   int64_t stride;
 
-  FIL_DEVICE Row(const NormVector& row)
+  FIL_DEVICE Row(const StridedVector& row)
       : data(static_cast<Elements*>(const_cast<void*>(row.data))), stride(row.stride) {}
   FIL_DEVICE Row(const NormParams& params, const StridedRows& rows, int row)
       : Row({static_cast<Element<kType>*>(rows.data) + params.axes.offset(rows, row),

@@ -7,11 +7,6 @@
 
 namespace flashinfer_lite {
 
-struct NormVector {
-  const void* data = nullptr;
-  int64_t stride = 1;
-};
-
 // What every form reads comes first: each further 64 bytes is a miss in the constant cache.
 struct NormParams {
   int rows = 0, width = 0;
@@ -21,9 +16,9 @@ struct NormParams {
   // Thread t of these sums vectors t, t + summing_threads, and so on. Their number follows from the
   // width and the type alone, so a row has the same bits in any launch.
   int summing_threads = 0;
-  NormVector weight;
+  StridedVector weight;
   StridedRows input, out, residual;
-  NormVector bias;
+  StridedVector bias;
   ScaleProduct<1> quant_scale;
 };
 

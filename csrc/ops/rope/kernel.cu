@@ -3,6 +3,7 @@
 #include "base/approximate.h"
 #include "base/export.cuh"
 #include "base/rounding.cuh"
+#include "base/squares.cuh"
 #include "ops/rope/angles.cuh"
 #include "ops/rope/slots.cuh"
 #include "ptx/compiler_hints.cuh"
@@ -86,13 +87,6 @@ FIL_DEVICE void rotate_piece(Vector<float, kWidth> (&x)[2], const Vector<float2,
     FIL_UNROLL
     for (int i = 0; i < kWidth; ++i) rotate(x[0][i], x[1][i], rotations[i]);
   }
-}
-
-template <int kWidth>
-FIL_DEVICE float add_squares(float sum, const Vector<float, kWidth>& x) {
-  FIL_UNROLL
-  for (int i = 0; i < kWidth; ++i) sum = fmaf(x[i], x[i], sum);
-  return sum;
 }
 
 // A lane's share of a head's squares, for the paths that loop. It takes the same pieces in the same
