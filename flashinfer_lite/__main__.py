@@ -54,11 +54,8 @@ def _build(arguments: argparse.Namespace) -> None:
     fields = (field.name for field in dataclasses.fields(prebuild.Selection))
     given = {name: value for name in fields if (value := getattr(arguments, name))}
     if arguments.model:
-        selection = prebuild.Selection(**model_config.options_for(arguments.model) | given)
-        selections = model_config.with_float32_logits(selection)
-    else:
-        selections = [prebuild.Selection(**given)]
-    variants = sorted({variant for each in selections for variant in each.variants()})
+        given = model_config.options_for(arguments.model) | given
+    variants = prebuild.Selection(**given).variants()
     if arguments.list:
         for name, _, _, arch in variants:
             print(f"{name}_sm{arch}")

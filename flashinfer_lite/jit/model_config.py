@@ -1,11 +1,10 @@
 """Works out what to build ahead of time from a Hugging Face model's config.json."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from .prebuild import OPERATORS, SAME, Selection
+from .prebuild import OPERATORS, SAME
 
 _FP8 = "float8_e4m3fn"
 
@@ -20,12 +19,6 @@ def options_for(model: Path) -> dict[str, Any]:
         return _options(config)
     except (OSError, ValueError, TypeError, AttributeError) as error:
         raise ValueError(f"model is {path}; expected a decoder's config.json ({error})") from None
-
-
-def with_float32_logits(selection: Selection) -> list[Selection]:
-    """Engines widen the logits before they sample, whatever the model's type."""
-    operators = ("sampling",) if "sampling" in selection.operators else ()
-    return [selection, replace(selection, operators=operators, dtypes=("float32",))]
 
 
 def _options(config: dict[str, Any]) -> dict[str, Any]:

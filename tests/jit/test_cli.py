@@ -107,7 +107,7 @@ def test_a_models_config_stands_for_its_options(tmp_path, capsys, entries, flags
     operators = " ".join(name for name in prebuild.OPERATORS if name != "mla")
     plain = f"--arch 90 --dtype bfloat16 --head-dim 64 --operators {operators}"
     expected = set(listed(capsys, f"{plain} {options}"))
-    expected |= set(listed(capsys, "--arch 90 --operators sampling --dtype float32"))
+    assert expected > set(listed(capsys, "--arch 90 --operators sampling --dtype float32"))
     for model in tmp_path, tmp_path / "config.json":
         assert set(listed(capsys, f"--arch 90 --model {model} {flags}")) == expected
 

@@ -256,6 +256,7 @@ std::vector<Library> libraries::sampling(const BuildOptions& options, const Gpu&
   using enum SamplingTask;
   if (!is_16_bit(options.dtype) && options.dtype != DType::kFloat32) return {};
   std::vector<Library> all;
+  // Engines widen the logits before they sample, whatever the model's type.
   for (DType type : {options.dtype, DType::kFloat32}) {
     for (bool has_logits : {false, true}) {
       all.push_back(sampling_library({kDraw, type, has_logits}));
