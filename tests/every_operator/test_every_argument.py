@@ -110,6 +110,21 @@ def check_each_argument(function, call, out):
     assert out.isfinite().all()
 
 
+def check_wrapper_method(make, method, use, out):
+    """`check_each_argument` of one method. `use()` makes, plans and runs a wrapper into `out`."""
+    with recording(make, "__init__", "plan", "run") as recorded:
+        make.__init__.return_value = None
+        use()
+
+    def call(**changes):
+        given = recorded | {method: recorded[method] | changes}
+        wrapper = make(**given["__init__"])
+        wrapper.plan(**given["plan"])
+        wrapper.run(**given["run"])
+
+    check_each_argument(getattr(make, method), call, out)
+
+
 @pytest.mark.parametrize(
     "module, name, entry",
     [
@@ -136,17 +151,7 @@ def test_each_argument_of_a_wrapper(kind, method):
     """A plan only records its options, so it is the run that refuses some of them."""
     p, make = problem_for(kind, "cpu", [(1, 5), (1, 20)]), WRAPPERS[kind][0]
     out = poisoned((*p.q.shape[:-1], p.value_dim), F16, "cpu")
-    with recording(make, "__init__", "plan", "run") as recorded:
-        make.__init__.return_value = None
-        Wrapped(kind, p, graph=True).plan(p).run(p, out=out)
-
-    def call(**changes):
-        given = recorded | {method: recorded[method] | changes}
-        wrapper = make(**given["__init__"])
-        wrapper.plan(**given["plan"])
-        wrapper.run(**given["run"])
-
-    check_each_argument(getattr(make, method), call, out)
+    check_wrapper_method(make, method, lambda: Wrapped(kind, p, True).plan(p).run(p, out=out), out)
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from flashinfer_lite import MultiLevelCascadeAttentionWrapper, _native, referenc
 from tests.attention import draws
 from tests.attention.batches import Batch, Capacity, offsets
 from tests.attention.problems import DEFAULT, NOT_FOR_THE_TRUTH, Variant
-from tests.every_operator.test_every_argument import check_each_argument, recording
+from tests.every_operator.test_every_argument import check_wrapper_method
 from tests.support.checking import BF16, E4M3, F16, F64, assert_same_bits, bits, poisoned, roundoff
 from tests.support.running import capture, no_waits
 from tests.support.sweeping import sweep
@@ -291,16 +291,11 @@ def test_lists_that_do_not_fit_are_refused():
 def test_each_argument(method, window):
     p, make = Cascade("cpu", SHAPES["rows with no keys"]), MultiLevelCascadeAttentionWrapper
     out = poisoned(p.q.shape, F16, "cpu")
-    with recording(make, "__init__", "plan", "run") as recorded:
-        make.__init__.return_value = None
+
+    def use():
         p.run(p.plan(p.wrapper(graph=True), window_left=window), out=out)
 
-    def call(**changes):
-        wrapper = make(**recorded["__init__"] | (changes if method == "__init__" else {}))
-        for name in "plan", "run":
-            getattr(wrapper, name)(**recorded[name] | (changes if method == name else {}))
-
-    check_each_argument(getattr(make, method), call, out)
+    check_wrapper_method(make, method, use, out)
 
 
 @pytest.mark.parametrize("window", [-1, 70])
