@@ -14,7 +14,7 @@ from tests.support.checking import BF16, E4M3, E5M2, F16, F32, F64, assert_same_
 ATTENTION_EXTRAS = (
     "*, out=None, lse=None, kv_len=None, sinks=None, window_right=-1, alibi_slopes=None, "
 )
-ATTENTION_EXTRAS += "enable_pdl=None"
+ATTENTION_EXTRAS += "enable_pdl=None, batch_invariant=False"
 ROPE_FAMILIES = {
     "rope": "rope_scale=1, rope_theta=10000.0",
     "llama31_rope": "rope_scale=8, rope_theta=500000.0, low_freq_factor=1, high_freq_factor=4, "
