@@ -6,18 +6,29 @@
 
 namespace flashinfer_lite {
 
-// Initialises this block's mbarrier to expect `bytes`, and arrives at the cluster barrier. The
-// whole block calls this, and then wait_for_cluster() before its first st_async(), so that no store
-// reaches an uninitialised mbarrier.
-FIL_DEVICE void init_cluster_mbarrier(MBarrier barrier, int bytes) {
+// Initialises this block's mbarrier for one arrive_expect_tx(), which thread 0 may do at any later
+// time, and arrives at the cluster barrier. The whole block calls this, and then wait_for_cluster()
+// before its first st_async(), so that no store reaches an uninitialised mbarrier.
+FIL_DEVICE void init_cluster_mbarrier(MBarrier barrier) {
   if (threadIdx.x == 0) {
     barrier.init(1);
     MBarrier::fence_init();
   }
   __syncwarp();
-  if (threadIdx.x == 1) barrier.arrive_expect_tx(bytes);
-  __syncwarp();
   asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+}
+
+// The same, where the bytes to expect are known already.
+FIL_DEVICE void init_cluster_mbarrier(MBarrier barrier, int bytes) {
+  init_cluster_mbarrier(barrier);
+  if (threadIdx.x == 0) barrier.arrive_expect_tx(bytes);
+  __syncwarp();
+}
+
+FIL_DEVICE unsigned cluster_rank() {
+  unsigned rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
 }
 
 FIL_DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }

@@ -200,10 +200,14 @@ void check_queries(const BatchArguments& in, const TensorView& q, BatchProblem& 
   }
   if (in.max_q_len < 0 && in.max_q_len)
     fail("max_q_len is ", *in.max_q_len, "; expected 0 or more");
-  problem.knows_q_len = !in.q_indptr || in.max_q_len;
-  problem.expected_q_len =
-      in.q_indptr ? int(min_of<int64_t>(in.max_q_len.value_or(kMaxExtent), params.q_len))
-                  : batch.request_tokens;
+  // A hint that leaves some tokens to no request may be wrong. Trusting a wrong one would cost far
+  // more than doubting one that only comes with padding.
+  const int most_tokens = int(min_of<int64_t>(in.max_q_len.value_or(0), params.q_len));
+  const bool is_plausible = in.max_q_len && int64_t{most_tokens} * batch.size >= params.q_len;
+  problem.knows_q_len = !in.q_indptr || is_plausible;
+  problem.expected_q_len = !in.q_indptr   ? batch.request_tokens
+                           : is_plausible ? most_tokens
+                                          : params.q_len;
 }
 
 // Causal requests that divide up one tensor or page list leave each other at least their own

@@ -78,10 +78,14 @@ struct Schedule {
   // The keys of one TMA box: a power of two for pages, or 0 if they are too short for TMA.
   int box_keys = 0;
   int prefetch_keys = 0;  // Of each item, prefetched into L2 before the PDL wait.
+  // Only under a cluster grid: the part of the batch's keys that a block may take unsplit.
+  float largest_share = 0;
   SplitMerge merge = SplitMerge::kNone;
   uint8_t merge_lanes_log2 = 0;  // Lanes that combine the splits of one output vector.
   // Use fewer cp.async stages. When every SM loads, more in flight only costs DRAM its locality.
   bool fewer_stages = false;
+  // A Hopper producer prefetches into L2 so many tiles ahead of the one that it loads. 0 is off.
+  uint8_t prefetch_lead = 0;
 };
 
 struct AttentionParams {

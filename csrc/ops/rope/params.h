@@ -57,6 +57,7 @@ struct RopeParams {
   int tokens_ahead = 0;  // A large grid prefetches for the token this much later.
   FastDivisor groups_per_token;
   bool interleave = false;
+  bool releases_early = false;  // It lets the next kernel start before its own PDL wait.
   float eps = 0;
   Indices positions;  // For each token or, with `indptr`, for each request's first token.
   RopeTable table;

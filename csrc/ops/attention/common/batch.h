@@ -60,7 +60,7 @@ FIL_HOST_DEVICE CombineTask combine_task(const Work& work, int copy = 0, int cop
 
 inline constexpr int kCombineThreads = 256;
 
-// Under a fixed grid with q_indptr, a warp has a lane for each request, and two for the padding
+// Under a grid with q_indptr, a warp has a lane for each request, and two for the padding
 // tokens before the first and after the last.
 inline constexpr int kMostRaggedGridRequests = kWarpSize - 2;
 

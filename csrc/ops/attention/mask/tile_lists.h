@@ -21,11 +21,6 @@ struct ListedTile {
   FIL_HOST_DEVICE bool is_partial() const { return entry & 1; }
 };
 
-// The words that hold a row's bits for a KV tile, at any alignment.
-FIL_HOST_DEVICE constexpr int words_of_tile(int tile_keys) {
-  return ceil_div(tile_keys, kWordBits) + 1;
-}
-
 // A row's first bit is packed_origin() + token * packed_pitch().
 FIL_HOST_DEVICE int64_t packed_origin(const BatchParams& params, Request request) {
   const Batch& batch = params.batch;

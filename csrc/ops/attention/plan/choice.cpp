@@ -13,14 +13,14 @@ namespace {
 
 using enum ScheduleKind;
 
-// The prepass needs scratch memory for every key that a batch's metadata could name.
+// The prepass needs scratch memory for every key that a batch's metadata could name. That may be no
+// more than the queries and the output take, and a block table's width must not matter at all.
 bool can_use_hopper(const Workload& workload, const Kernel& kernel) {
   // TMA cannot describe an empty tensor.
   if (workload.kv_capacity == 0 || workload.requests == 0) return false;
   if (!workload.is_batch() || !kernel.has_prepass()) return true;
-  const int64_t bytes_a_key =
-      int64_t{workload.kv_heads} * 2 * (kernel.variant.qk_dim() + kernel.variant.v_dim());
-  return workload.prepass_keys <= max_of<int64_t>(kMostPrepassBytes / bytes_a_key, workload.tokens);
+  const bool has_block_table = workload.page_size > 0 && !workload.has_kv_indptr;
+  return !has_block_table && workload.prepass_keys <= workload.tokens * workload.group;
 }
 
 // Under a work list, decodes run in tiles that are mostly padding. The Hopper kernel still keeps up
@@ -91,6 +91,7 @@ void for_each_candidate(const Workload& workload, const Gpu& gpu, const PlanOver
     // Only stream-K can run beside a shared level.
     if (workload.has_shared_level && rows <= 2 * kFewRows && overrides == PlanOverrides{}) return;
     add(few_rows, kFixedGrid);
+    if (workload.is_batch() && gpu.has_clusters()) add(few_rows, kClusterGrid);
     const int fewest_rows = workload.is_batch() ? kFewRows / 2 : kFewRows;
     if (rows <= fewest_rows && overrides.kernel != KernelChoice::kHopper) return;
     if (workload.is_batch()) add(warp_kernel(variant, kConsumerRows, gpu), kFixedGrid);
@@ -100,19 +101,20 @@ void for_each_candidate(const Workload& workload, const Gpu& gpu, const PlanOver
 
   // With a page table, the prepass copies V along with K.
   const bool is_paged = workload.page_size > 0;
-  if (can_widen(variant) && is_paged) return add_hopper(widening_hopper_kernel(for_hopper));
   const Kernel hopper = hopper_kernel(for_hopper, is_paged && variant.rope);
+  if (can_widen(variant) && (is_paged || !can_use_hopper(workload, hopper))) {
+    return add_hopper(widening_hopper_kernel(for_hopper));
+  }
   add_hopper(hopper);
-  // Gathered pages may take no more memory than the queries and the output do.
-  if (!hopper.has_prepass() && workload.box_keys(kCoreMatrixSize) == 0 && is_paged &&
-      workload.prepass_keys <= workload.tokens * workload.group) {
+  if (!hopper.has_prepass() && is_paged && workload.box_keys(kCoreMatrixSize) == 0) {
     add_hopper(hopper_kernel(for_hopper, true));
   }
 }
 
 // How far a candidate is from what the overrides ask for. The kernel counts most.
 int distance(const Choice& choice, const Workload& workload, const PlanOverrides& overrides) {
-  const bool is_warp = choice.kernel.is_warp(), is_grid = choice.schedule == kFixedGrid;
+  const bool is_warp = choice.kernel.is_warp(),
+             is_grid = choice.schedule == kFixedGrid || choice.schedule == kClusterGrid;
   const bool has_few_rows = workload.most_rows() <= (workload.is_batch() ? 2 : 1) * kFewRows;
   const bool wants_warp = overrides.kernel == KernelChoice::kWarp;
   const bool wrong_kernel =
@@ -122,7 +124,12 @@ int distance(const Choice& choice, const Workload& workload, const PlanOverrides
       overrides.schedule == ScheduleChoice::kGrid || (overrides.splits > 0 && has_few_rows);
   const bool shuns_grid =
       overrides.schedule == ScheduleChoice::kStreamK || (wants_warp && !has_few_rows);
-  const bool wrong_schedule = wants_grid ? !is_grid : shuns_grid && is_grid;
+  // A cluster merge without a number of splits asks for the cluster grid.
+  const bool is_particular = overrides.splits > 0 || overrides.merge != SplitMerge::kNone;
+  const bool wants_clusters = overrides.splits == 0 && overrides.merge == SplitMerge::kCluster;
+  const bool wrong_schedule =
+      (wants_grid ? !is_grid : shuns_grid && is_grid) ||
+      (is_particular && wants_clusters != (choice.schedule == kClusterGrid));
   const bool lacks_pairs = overrides.pairs && !is_warp && choice.tile_rows <= kHopperRows;
   return 4 * wrong_kernel + 2 * wrong_schedule + lacks_pairs;
 }

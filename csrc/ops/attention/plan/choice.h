@@ -12,9 +12,10 @@ namespace flashinfer_lite {
 
 // How blocks find their work. A single request always has a fixed grid.
 enum class ScheduleKind {
-  kFixedGrid,  // Its items follow from shapes: schedule/item_grid.h and schedule/fixed_grid.cuh.
-  kStreamK,    // Equal ranges of all requests' keys: schedule/stream_k.h.
-  kWorkList,   // Persistent blocks draw items, the longest first: schedule/work_list.h.
+  kFixedGrid,    // Its items follow from shapes: schedule/item_grid.h.
+  kClusterGrid,  // Splits follow from true lengths, and meet in clusters: schedule/cluster_grid.h.
+  kStreamK,      // Equal ranges of all requests' keys: schedule/stream_k.h.
+  kWorkList,     // Persistent blocks draw items, the longest first: schedule/work_list.h.
 };
 
 struct Choice {

@@ -1,5 +1,6 @@
 #include "ops/attention/plan/estimate.h"
 
+#include "ops/attention/plan/cluster_grid.h"
 #include "ops/attention/plan/tuning.h"
 #include "ops/attention/sm80/tiling.h"
 #include "ops/attention/sm90/tiling.h"
@@ -8,9 +9,6 @@ namespace flashinfer_lite {
 namespace {
 
 using enum ScheduleKind;
-
-// The keys that a block of the few-row kernel takes in one step.
-constexpr int kFewRowsStepKeys = 128;
 
 // Without SSE4, std::ceil is a call into libm.
 float round_up(float x) { return float(int64_t(x + 0.999f)); }
@@ -38,7 +36,7 @@ struct Estimator::Machine {
   float workers;         // SMs, or pairs of them.
   float blocks_per_sm;   // Whose latencies overlap.
   float items_per_tile;  // One for each KV head and slice of V's columns.
-  float fixed_splits;    // Of a fixed grid. The other schedules split by the true lengths.
+  float fixed_splits;    // Of a fixed grid, or the most of a cluster grid.
   float prepass_bytes;   // Read and written, for each key.
 };
 
@@ -93,6 +91,11 @@ std::optional<float> Estimator::cost_of(const Choice& choice) const {
     machine.fixed_splits =
         float(max_of(min_of(int(machine.workers) / work->blocks, most_splits), 1));
     combines = machine.fixed_splits > 1 && (!has_few_rows || work->longest_keys > kOneLaunchKeys);
+  } else if (choice.schedule == kClusterGrid) {
+    const std::optional<ClusterGrid> grid = cluster_grid(workload_, kernel, gpu_);
+    if (!grid) return {};
+    machine.fixed_splits = float(grid->cluster);
+    combines = false;
   }
   cost.start_us += combines * kCombineUs;
   if (!workload_.is_batch()) return microseconds(choice, machine, skewed_);
@@ -108,7 +111,7 @@ float Estimator::microseconds(const Choice& choice, const Machine& machine,
   const KernelCost& cost = machine.cost;
   const float group = workload_.group, tile_tokens = choice.tile_rows / group;
   // Tiles with few rows wait on memory, also where another tile has the same keys in flight.
-  const bool rereads = choice.schedule == kFixedGrid && choice.tile_rows <= kFewRows;
+  const bool rereads = choice.schedule != kStreamK && choice.tile_rows <= kFewRows;
   float items = 0, keys_us = 0, longest_keys = 1, bytes = 0, prepass_bytes = 0;
   for (const auto [count, tokens, keys] : batch) {
     // The keys that the request's first and last tiles see.
@@ -133,6 +136,8 @@ float Estimator::microseconds(const Choice& choice, const Machine& machine,
   float splits = machine.fixed_splits;
   if (choice.schedule == kFixedGrid) {
     items *= splits;
+  } else if (choice.schedule == kClusterGrid) {
+    splits = clamp_to(longest_keys / kFewRowsStepKeys, 1.0f, splits);
   } else if (choice.schedule == kStreamK) {
     splits = max_of(longest_keys / kFewRowsStepKeys, 1.0f);
   } else {

@@ -16,7 +16,7 @@ struct Splitting {
 
 // With few rows, the time is DRAM's latency and bandwidth, so the keys are spread over the SMs.
 Splitting split_for_bandwidth(const UnsplitWork& work, const Sm80Tiling& tiling,
-                              int largest_cluster, bool may_be_shorter, const Gpu& gpu) {
+                              int largest_cluster, const Gpu& gpu) {
   const int keys = work.longest_keys;
   const int steps = ceil_div(max_of(keys, 1), tiling.kv_warps * tiling.tile_keys);
   const auto splits_over = [&](int sms) {
@@ -42,12 +42,8 @@ Splitting split_for_bandwidth(const UnsplitWork& work, const Sm80Tiling& tiling,
                                  std::bit_ceil(unsigned(min_of(steps, largest_cluster)))));
   const bool is_short =
       keys <= kOneLaunchKeys || int64_t{keys} * work.key_bytes <= cluster * kClusterBlockBytes;
-  // Under a wide table, one request is usually far shorter than its bound. If it is not, about half
-  // of the SMs still read it as fast as all of them.
-  const bool has_enough_blocks = may_be_shorter && 9 * cluster * work.blocks >= 4 * gpu.sm_count;
-  return is_short || has_enough_blocks || cluster >= splits
-             ? Splitting{cluster, SplitMerge::kCluster}
-             : Splitting{splits};
+  return is_short || cluster >= splits ? Splitting{cluster, SplitMerge::kCluster}
+                                       : Splitting{splits};
 }
 
 Splitting overridden(Splitting chosen, const PlanOverrides& overrides, int largest_cluster,
@@ -105,10 +101,8 @@ Launch plan_warp(const Planner& planner, const UnsplitWork& work, AttentionParam
   const bool may_cluster =
       has_few_rows && gpu.has_clusters() && tiling.shared_bytes(true) <= gpu.shared_memory;
   const int largest_cluster = may_cluster ? gpu.largest_cluster() : 1;
-  const bool is_one_of_a_table =
-      workload.is_batch() && workload.requests == 1 && tiling.kv_bytes == 2;
   const Splitting splitting = overridden(
-      has_few_rows ? split_for_bandwidth(work, tiling, largest_cluster, is_one_of_a_table, gpu)
+      has_few_rows ? split_for_bandwidth(work, tiling, largest_cluster, gpu)
                    : Splitting{splits_for_arithmetic(work, 2 * gpu.sm_count, 1, kMostSplitWaves)},
       overrides, largest_cluster, work.blocks);
   params.schedule = make_schedule(params, work, choice.tile_rows, splitting, 0, gpu);

@@ -54,8 +54,9 @@ void Planner::mask_tiles(BatchParams& params) const {
     fail("a mask for ", params.q_len, " tokens and up to ", most_keys, " keys has ", entries,
          " tiles; expected under 2^31");
   }
+  // A row's last tile is read whole, from any alignment.
   plan.scratch.mask_bits = plan.scratch.reserve(
-      (ceil_div<int64_t>(bits, kWordBits) + words_of_tile(kMostMaskTileKeys)) * sizeof(uint32_t));
+      (ceil_div<int64_t>(bits + kMostMaskTileKeys, kWordBits) + 1) * sizeof(uint32_t));
   plan.scratch.mask_lists = plan.scratch.reserve(entries * sizeof(uint32_t));
   plan.mask_tiles = {
       .library = {&kMaskTilesSource}, .grid = {lists, 1}, .block = {kMaskThreads, 1}};
@@ -79,7 +80,9 @@ void Planner::combine_batch(BatchParams& params) const {
   // A wide tile gets several blocks for each task. More than four would not all be resident at
   // once.
   const int vectors = min_of(stream_k_rows, workload.most_rows()) * v_dim / kMergeWidth;
-  const int slices = clamp_to(vectors / kCombineThreads / 2, 1, 4);
+  const int64_t level_vectors = int64_t{params.q_len} * params.query_heads * v_dim / kMergeWidth;
+  const int64_t task_vectors = batch.is_shared_level ? level_vectors / tasks : vectors / 2;
+  const int slices = XP("SLICES", int(clamp_to<int64_t>(task_vectors / kCombineThreads, 1, 4)));
   const int idle_row_blocks = min_of(ceil_div(gpu.sm_count, 4), params.q_len);
   plan.combine = {.library = combine_library(workload.variant),
                   .kernel = batch.is_shared_level,
@@ -109,6 +112,10 @@ AttentionPlan plan_attention(BatchProblem& problem, const Gpu& gpu,
   if (planner.choice.schedule == ScheduleKind::kFixedGrid) {
     planner.fixed_grid(params);
     params.batch.request_items = FastDivisor(params.schedule.items);
+    return plan;
+  }
+  if (planner.choice.schedule == ScheduleKind::kClusterGrid) {
+    planner.cluster_grid(params);
     return plan;
   }
   planner.choice.schedule == ScheduleKind::kStreamK ? planner.stream_k(params)

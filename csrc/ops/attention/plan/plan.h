@@ -50,6 +50,7 @@ struct Planner {
   AttentionPlan& plan;
 
   void fixed_grid(AttentionParams& params) const;
+  void cluster_grid(BatchParams& params) const;
   void stream_k(BatchParams& params) const;
   void work_list(BatchParams& params) const;
   void prepass() const;

@@ -2,7 +2,12 @@
 // device splits a request's keys are in schedule/item_grid.h.
 #pragma once
 
+#include <cstdlib>
 namespace flashinfer_lite {
+inline int XP(const char* n, int d) {
+  const char* v = getenv(n);
+  return v ? atoi(v) : d;
+}
 
 // What a kernel takes under a schedule. These were fitted together, by least squares, to the time
 // of every candidate on 437 random steps in a CUDA graph, and predict a time to about 15%.
@@ -56,12 +61,16 @@ inline constexpr int kMostSplitWaves = 4;
 // From so many (request, KV head) pairs for each SM, the start of each item matters more than its
 // keys. A second block on an SM then hides that latency, which the Hopper kernel cannot.
 inline constexpr int kManyItemsPerSm = 4;
+// From so many, stream-K runs two blocks on each SM.
+inline constexpr float kTwoBlockItemsPerSm = 1.5f;
+
+// A cluster grid splits a tile that has more than so many times an SM's fair part of the keys.
+inline constexpr float kLargestFairParts = 1.25f;
+// The part of the SMs with which one long request can read at DRAM's speed.
+inline constexpr float kSaturatingShare = 0.45f;
 
 // What stream-K takes of an SM beside a shared level, in the unit of kItemCost: for each key, and
 // for each request and KV head.
 inline constexpr float kKeyCostBesideLevel = 0.7f, kItemCostBesideLevel = 150;
-
-// Limits on scratch memory, which are promised in docs/serving.md.
-inline constexpr int kMostPrepassBytes = 512 << 20;
 
 }  // namespace flashinfer_lite

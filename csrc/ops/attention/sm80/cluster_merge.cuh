@@ -1,6 +1,6 @@
-// Split-KV without a combine kernel: the splits of a Q tile are the blocks of one cluster. Each
-// block owns some of the output vectors. All blocks send their states of a vector into its owner's
-// distributed shared memory by st.async, and the owner waits for them on one mbarrier.
+// Split-KV without a combine kernel: the splits of a Q tile are adjacent blocks of one cluster.
+// Each block owns some of the output vectors. All blocks send their states of a vector into its
+// owner's distributed shared memory by st.async, and the owner waits for them on one mbarrier.
 #pragma once
 
 #include "ops/attention/common/epilogue.cuh"
@@ -24,23 +24,32 @@ FIL_DEVICE bool is_in_cluster(const AttentionParams& params) {
 template <int kSlots>
 class ClusterMerge {
  public:
-  // `blocks` is a power of two, and `vectors` a whole number of runs.
-  FIL_DEVICE ClusterMerge(uint32_t buffer, unsigned blocks, unsigned rank, unsigned vectors)
+  // The tile has `blocks` splits, a power of two, of which this block has number `rank`. `vectors`
+  // is a whole number of runs.
+  FIL_DEVICE ClusterMerge(uint32_t buffer, int blocks, int rank, int vectors)
       : buffer_(buffer),
         blocks_(blocks),
         blocks_log2_(floor_log2(blocks)),
         rank_(rank),
-        slots_((vectors / kClusterRun + blocks - 1 - rank & -blocks) * kClusterRun) {}
+        slots_((unsigned(vectors) / kClusterRun + blocks - 1 - rank & -blocks) * kClusterRun) {}
 
   // The whole block calls this, and then wait_for_cluster() before send().
-  FIL_DEVICE void init_mbarrier() const {
-    init_cluster_mbarrier(barrier(), slots_ * sizeof(MergeState));
+  static FIL_DEVICE void init_mbarrier(uint32_t buffer) {
+    init_cluster_mbarrier({buffer + kBarrierOffset});
   }
+
+  // The whole block calls this once, before receive(). States may have arrived already.
+  FIL_DEVICE void expect_states() const {
+    if (threadIdx.x == 0) barrier().arrive_expect_tx(slots_ * sizeof(MergeState));
+    __syncwarp();
+  }
+
+  FIL_DEVICE bool has_peers() const { return blocks_ > 1; }
 
   FIL_DEVICE void send(unsigned vector, const MergeState& state) const {
     const unsigned run = vector / kClusterRun, owner = run & blocks_ - 1;
     const unsigned place = place_of(run - owner, vector % kClusterRun, rank_);
-    const uint32_t buffer = map_to_rank(buffer_, owner);
+    const uint32_t buffer = map_to_rank(buffer_, cluster_rank() - rank_ + owner);
     const auto& [a, b, c, d] = state.values;
     st_async(buffer + place * 16, {buffer + kBarrierOffset}, float4{a, b, c, d});
     st_async(buffer + kStatsOffset + place * 8, {buffer + kBarrierOffset},

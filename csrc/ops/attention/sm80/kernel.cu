@@ -2,8 +2,10 @@
 // prefill where the sm90 kernel does not. There is a kernel for each schedule, and they differ only
 // in how a block finds its work items. ptx/pdl.cuh explains how they speculate before the PDL wait
 // and verify after it.
+#include <concepts>
+
 #include "base/export.cuh"
-#include "ops/attention/schedule/fixed_grid.cuh"
+#include "ops/attention/schedule/batch_grid.cuh"
 #include "ops/attention/schedule/stream_k.cuh"
 #include "ops/attention/schedule/work_list.cuh"
 #include "ops/attention/sm80/block.cuh"
@@ -19,50 +21,26 @@ FIL_DEVICE uint32_t dynamic_shared_address() {
   return warp_uniform(shared_address(shared_memory));
 }
 
-// With q_indptr, even a block's rows depend on device metadata, so the speculative Q tile serves
-// only for a prefetch. This includes the PDL wait, and returns the verified Q tile.
-template <class Params>
-FIL_DEVICE RequestTile find_ragged_tile(const Params& params) {
-  RaggedGrid<kTileRows, kVariant.modifiers> grid(params);
-  const RequestTile speculative = grid.find();
-  if (kHopperOrLater && warp_uniform(speculative.tile.rows) > 0) {
-    Prefetcher::q_and_first_keys(params, split_work(params, speculative.request, speculative.tile,
-                                                    params.schedule.grid.splits, kTileKeys));
-  }
-  pdl_wait();
-  return grid.reload() ? grid.find() : speculative;
+FIL_DEVICE Cluster cluster_of(const AttentionParams& params, const Work& work, uint32_t shared) {
+  const bool merges = kKvWarps > 1 && is_in_cluster(params);
+  return {shared + kExtraOffset, merges ? work.splits : 1, work.tile.split,
+          work.tile.rows * kRowVectors};
 }
 
 // Each block takes the one work item that blockIdx.x names, and sets up for it before the PDL wait.
-template <class Params>
-FIL_DEVICE void attend_fixed_grid(const Params& params, uint32_t shared) {
+template <std::same_as<AttentionParams> Params>
+FIL_DEVICE void attend_grid(const Params& params, uint32_t shared) {
   const FastDivisor splits = params.schedule.grid.splits;
-  Request request;
-  QTile tile;
-  bool is_speculative = true;
-  if constexpr (kBatched) {
-    is_speculative = !params.batch.q_indptr;
-    if (is_speculative) {
-      const auto [index, item] = params.batch.request_items.divide(blockIdx.x);
-      request = speculative_request(params, index);
-      tile = q_tile(params, params.schedule.grid, request.q_len, item);
-    } else {
-      const RequestTile found = find_ragged_tile(params);
-      request = found.request, tile = found.tile;
-      if (warp_uniform(tile.rows) == 0) return;
-    }
-  } else {
-    request = speculative_request(params);
-    tile = q_tile(params, blockIdx.x);
-  }
+  const Request request = speculative_request(params);
+  const QTile tile = q_tile(params, blockIdx.x);
   Block<AttentionParams> block(params, shared);
   Work work = split_work(params, request, tile, splits, kTileKeys);
   block.set_keys(work);
-  if (kHopperOrLater && is_speculative && params.schedule.prefetch_keys > 0)
+  if (kHopperOrLater && params.schedule.prefetch_keys > 0)
     Prefetcher::q_and_first_keys(params, work);
   const bool in_cluster = kKvWarps > 1 && is_in_cluster(params);
-  const Cluster cluster(shared + kExtraOffset, splits.value(), tile.split, tile.rows * kRowVectors);
-  if (in_cluster) cluster.init_mbarrier();
+  const Cluster cluster = cluster_of(params, work, shared);
+  if (in_cluster) Cluster::init_mbarrier(shared + kExtraOffset), cluster.expect_states();
   const Queries queries(params, work, shared);
   block.fill_rope_table();
   block.set_rows(work);
@@ -70,28 +48,61 @@ FIL_DEVICE void attend_fixed_grid(const Params& params, uint32_t shared) {
 
   pdl_wait();
   block.load_q(queries, true);
-  const auto redo_with = [&](Request verified) {
-    work = split_work(params, verified, tile, splits, kTileKeys);
-    block.set_keys(work);
-  };
-  if (!is_speculative) {
-    block.kv().start();
-  } else if constexpr (kBatched) {
-    // Verify the request and its first page numbers while the first KV tiles load.
-    const bool pages_differ = block.kv().start_speculatively(work);
-    const Request verified = load_request(params, request.index);
-    check(verified.q_len != kBadRequest, params);
-    if (__any_sync(kAllLanes, verified != request || pages_differ)) {
-      cp_async_wait_all();
-      redo_with(verified);
-      block.kv().start();
+  if (params.kv_len) {
+    if (const Request verified = load_request(params); verified != request) {
+      work = split_work(params, verified, tile, splits, kTileKeys);
+      block.set_keys(work);
     }
-  } else {
-    if (params.kv_len) {
-      if (const Request verified = load_request(params); verified != request) redo_with(verified);
-    }
-    block.kv().start();
   }
+  block.kv().start();
+  block.attend(work, &cluster);
+}
+
+// The same for a batch, where even a block's rows may depend on device metadata. That is verified,
+// with the first page numbers, while the first KV tiles load. A warp that finds a difference starts
+// again by itself, since no warp has yet used what another loads.
+template <std::same_as<BatchParams> Params>
+FIL_DEVICE void attend_grid(const Params& params, uint32_t shared) {
+  BatchGrid<kTileRows, kTileKeys, kVariant.modifiers, (kKvWarps > 1 && kHopperOrLater)> grid(
+      params);
+  const bool in_cluster = kKvWarps > 1 && is_in_cluster(params);
+  if (in_cluster) Cluster::init_mbarrier(shared + kExtraOffset);
+  Block<AttentionParams> block(params, shared);
+  block.fill_rope_table();
+  Work work;
+  for (bool is_speculative = true;; is_speculative = false) {
+    const auto wait = [&] {
+      if (is_speculative && in_cluster) wait_for_cluster();
+      if (is_speculative) pdl_wait();
+    };
+    work = grid.find();
+    const bool has_rows = warp_uniform(work.tile.rows) > 0;
+    bool pages_differ = false;
+    if (has_rows) {
+      block.set_keys(work);
+      if (kHopperOrLater && is_speculative) Prefetcher::q_and_first_keys(params, work);
+      Prefetcher::page_table(params, work);
+      const Queries queries(params, work, shared);
+      block.set_rows(work);
+      wait();
+      block.load_q(queries, true);
+      if (is_speculative) {
+        pages_differ = block.kv().start_speculatively(work);
+      } else {
+        block.kv().start();
+      }
+    } else {
+      wait();
+    }
+    if (is_speculative && __any_sync(kAllLanes, grid.reload() | pages_differ)) {
+      cp_async_wait_all();
+      continue;
+    }
+    if (has_rows) break;
+    return;
+  }
+  const Cluster cluster = cluster_of(params, work, shared);
+  if (in_cluster) cluster.expect_states();
   block.attend(work, &cluster);
 }
 
@@ -189,7 +200,7 @@ FIL_DEVICE void attend_work_list(const Params& params, uint32_t shared) {
 template <int kRows, class Params>
 __global__ void __launch_bounds__(kThreads, kTiling.blocks_per_sm())
     sm80_attention_fixed_grid(const __grid_constant__ Params params) {
-  attend_fixed_grid(params, dynamic_shared_address());
+  attend_grid(params, dynamic_shared_address());
 }
 
 template <int kRows, class Params>

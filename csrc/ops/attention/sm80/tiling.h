@@ -86,6 +86,10 @@ struct Sm80Tiling {
     const int schedule = kv_warps > 1 ? sizeof(StreamKWorks) : sizeof(Work);
     return extra_offset() + (cluster ? buffer : batched ? schedule : 0);
   }
+  // On an SM that lets a block have so much shared memory.
+  constexpr int resident_blocks(int shared_memory, bool cluster = false) const {
+    return 2 * (shared_bytes(cluster) + 1024) <= shared_memory ? blocks_per_sm() : 1;
+  }
 };
 
 FIL_HOST_DEVICE constexpr Sm80Tiling sm80_tiling(AttentionVariant variant) {

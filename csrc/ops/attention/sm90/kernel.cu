@@ -64,7 +64,11 @@ FIL_DEVICE void produce(const HopperParams<Params>& all, int warp, uint32_t shar
   if (const int consumer = warp - 2; consumer >= 0) {
     if (consumer >= active_consumers(params.schedule)) return;
     QProducer producer(params, consumer, descriptor_of(consumer, shared), shared);
-    kBatched ? producer.run_batch(queue) : producer.run_single();
+    if constexpr (kBatched) {
+      producer.run_batch(params, queue);
+    } else {
+      producer.run_single();
+    }
   } else if constexpr (kBatched) {
     const KvPages& pages = params.batch.pages;
     const Worker worker(params.schedule);

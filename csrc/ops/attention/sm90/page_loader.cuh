@@ -59,28 +59,35 @@ class PageLoader {
 
   FIL_DEVICE const KvPages& pages() const { return params_.batch.pages; }
 
-  // Each lane looks up the page of one box, and issues its load.
+  // Each lane looks up the page of one box, and issues its load. With a prefetch lead, the upper
+  // half of the warp does the same for a later tile, and prefetches that.
   template <class AfterTile>
   FIL_DEVICE void load_by_tma(const Work& work, int first_key, int count, AfterTile after_tile) {
-    const int box_start = lane_id() * params_.schedule.box_keys,
+    constexpr int kHalfWarp = kWarpSize / 2;
+    // Fewer rows are bound by DRAM, where more in flight only costs it its locality.
+    const bool prefetches = lane_id() >= kHalfWarp && work.tile.rows >= kConsumerRows;
+    const int lead = prefetches ? params_.schedule.prefetch_lead : 0;
+    const int box_start = (lane_id() - (lead > 0) * kHalfWarp) * params_.schedule.box_keys,
               row = rank_ * (kKeys / 2) + box_start;
     const bool has_box = box_start * blocks_ < kKeys;
     const Indices table = table_of(pages(), work.request).only_if(has_box);
     const KeyPlace origin = origin_of(pages(), work.request);
     const int head = work.tile.kv_head;
-    int key = first_key + row;
-    KeyPlace place = place_of(pages(), table.only_if(count > 0), key);
+    int key = first_key + lead * kKeys + row;
+    KeyPlace place = place_of(pages(), table.only_if(count > lead), key);
     FIL_ROLLED
     while (count-- > 0) {
       // TMA reads zeros from a page outside the tensor, so the other loaders need no check.
       if (kValidates) trap_unless(holds(pages(), place), params_, work.request);
       const BoxOrigin from{int(origin.page.low + place.page.low), head, origin.slot + place.slot,
                            tensor_.first_column};
-      place = place_of(pages(), table.only_if(count > 0), key += kKeys);
+      place = place_of(pages(), table.only_if(count > lead), key += kKeys);
       ring_.fill_by_tma([&] {
-        if (has_box) ring_.load_box(tensor_.map, row, from, blocks_);
+        if (has_box && lead == 0) ring_.load_box(tensor_.map, row, from, blocks_);
         __syncwarp();
       });
+      if (has_box && lead > 0 && count >= lead) Ring::prefetch_box(tensor_.map, from);
+      __syncwarp();
       after_tile();
     }
   }

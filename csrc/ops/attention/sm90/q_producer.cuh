@@ -4,6 +4,7 @@
 
 #include "ops/attention/common/epilogue.cuh"
 #include "ops/attention/common/logits.cuh"
+#include "ops/attention/common/prefetch.cuh"
 #include "ops/attention/sm90/block.cuh"
 #include "ptx/pdl.cuh"
 
@@ -53,11 +54,12 @@ class QProducer {
     }
   }
 
-  FIL_DEVICE void run_batch(const WorkQueue& queue) {
+  FIL_DEVICE void run_batch(const BatchParams& params, const WorkQueue& queue) {
     for (;; ++round_) {
       const Work& work = queue.take(round_, Worker(params_.schedule).rank);
       if (work.tile.rows == 0) break;
       locate_q(work.request, work.tile);
+      if (consumer_ == 0) Prefetch<kKey, kWarpSize>::page_table(params, work);
       wait_for_empty_descriptor();
       load_q();
       write_descriptor(work, false);
