@@ -5,6 +5,10 @@ and `-k hopper` select a kernel. A test marked `gpu` has no CPU form.
 
 The CPU path is the reference itself, so a CPU case shows only that its arguments reach it.
 `on_cpu(queries=[3])` keeps the CPU cases with those values, and leaves the GPU all of them.
+
+Each variant of a kernel is a build, so the GPU pairs head dims with types and options. A case
+marked `full_cross` runs there only in the long sweep, and `full_cross(dim=[64])` marks those
+with these values.
 """
 
 import os
@@ -16,6 +20,7 @@ import pytest
 import torch
 
 from flashinfer_lite import jit
+from tests.support.sweeping import USUAL_CASES, is_long_sweep
 
 IS_WORKER = "PYTEST_XDIST_WORKER" in os.environ
 if IS_WORKER:
@@ -23,8 +28,8 @@ if IS_WORKER:
 
 
 def pytest_addoption(parser):
-    cases = 10 if torch.cuda.is_available() else 5
-    parser.addoption("--sweep-cases", type=int, default=cases, help="cases for each sweep test")
+    about = "cases for each sweep test; more than the default also runs the full_cross cases"
+    parser.addoption("--sweep-cases", type=int, default=USUAL_CASES, help=about)
     parser.addoption("--sweep-seed", type=int, default=0, help="chooses the cases of the sweeps")
 
 
@@ -37,6 +42,7 @@ def pytest_terminal_summary(terminalreporter):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "on_cpu(**values): the parameters that the CPU runs with")
+    config.addinivalue_line("markers", "full_cross(**values): on a GPU, only in the long sweep")
     config.addinivalue_line("markers", "slow: builds kernels of its own or starts a process")
     # The slow tests come first, so xdist must not hand one worker a long run of them.
     config.option.maxschedchunk = config.getoption("maxschedchunk", None) or 2
@@ -60,10 +66,12 @@ def pytest_generate_tests(metafunc):
 
 
 def is_wanted(item):
-    marker = item.get_closest_marker("on_cpu")
-    if not marker or item.get_closest_marker("gpu"):
-        return True
-    return all(item.callspec.params[name] in values for name, values in marker.kwargs.items())
+    def applies(marker):
+        return all(item.callspec.params[name] in values for name, values in marker.kwargs.items())
+
+    if not item.get_closest_marker("gpu"):
+        return all(map(applies, item.iter_markers("on_cpu")))
+    return is_long_sweep(item.config) or not any(map(applies, item.iter_markers("full_cross")))
 
 
 def parallel_order(item):

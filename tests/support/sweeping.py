@@ -12,8 +12,16 @@ import torch
 
 from tests.support.checking import placed
 
+USUAL_CASES = 10 if torch.cuda.is_available() else 5
+
+
+def is_long_sweep(config):
+    return config.option.sweep_cases > USUAL_CASES
+
 
 class Draw(random.Random):
+    is_long = False  # The long sweep can afford to build more variants.
+
     def flip(self):
         return self.random() < 0.5
 
@@ -73,6 +81,7 @@ def sweep(test):
         options = request.config.option
         for case in range(options.sweep_cases):
             draw = Draw(f"{options.sweep_seed} {request.node.name} {case}")
+            draw.is_long = is_long_sweep(request.config)
             torch.manual_seed(draw.getrandbits(32))
             test(draw, **parameters)
             request.node.user_properties.append(("sweep cases", case + 1))
