@@ -242,7 +242,8 @@ class Batch(Attention):
         """On few SMs no batch counts as small, so the planner chooses as for a large one."""
         if self.target == "hopper":  # That kernel has no fixed grid.
             plans = [plan for plan in plans if plan.get("schedule") != "grid"]
-        return super()._plans(plans) + [{"sm_count": 6}] * (self.target == "hopper")
+        as_if_large = self.target == "hopper" and self.tries_own_choice
+        return super()._plans(plans) + [{"sm_count": 6}] * as_if_large
 
     def _wrong_requests(self, wrong):
         """Names the requests of the `[tokens, heads]` that are wrong."""

@@ -76,6 +76,7 @@ class Attention:
     """A call of decode or prefill. Tests may change `q`, `k`, `v` and `options` before a check."""
 
     default_plans = DEFAULT_PLANS
+    tries_own_choice = True
 
     def __init__(self, target, queries, keys, heads=(8, 2), variant=DEFAULT, **options):
         self.target, self.device = target, "cpu" if target == "cpu" else "cuda"
@@ -102,6 +103,11 @@ class Attention:
 
     def using(self, **options):
         self.options |= options
+        return self
+
+    def on_its_target_alone(self):
+        """Leaves out the planner's own choice, for which the warp kernel would be built too."""
+        self.tries_own_choice = False
         return self
 
     def limited_to(self, length, dtype=torch.int32):
@@ -196,6 +202,6 @@ class Attention:
     def _plans(self, plans):
         """The planner's own choice runs with Hopper's, so that `-k warp` tests one kernel alone."""
         forced = [{"kernel": self.target} | plan for plan in plans]
-        if self.target == "warp":
+        if self.target == "warp" or (self.target == "hopper" and not self.tries_own_choice):
             return forced
         return [{}, *forced] if self.target == "hopper" and self.queries is not DECODE else [{}]

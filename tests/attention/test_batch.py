@@ -170,8 +170,8 @@ def test_groups(target, heads):
     [
         (Variant(BF16, BF16), {}),
         (Variant(F16, E4M3), {}),
-        (Variant(F16, E4M3), ROPE),
-        (Variant(BF16, E5M2), {}),
+        pytest.param(Variant(F16, E4M3), ROPE, marks=pytest.mark.full_cross),
+        pytest.param(Variant(BF16, E5M2), {}, marks=pytest.mark.full_cross),
         (Variant(dim=64), {}),
         (Variant(dim=72), {}),
         (Variant(BF16, BF16, 192), {}),
@@ -180,6 +180,9 @@ def test_groups(target, heads):
         (Variant(E4M3, E4M3, 192), {"o_dtype": BF16}),
     ],
     ids=str,
+)
+@pytest.mark.full_cross(
+    target=["warp"], variant=[Variant(dim=64), Variant(BF16, BF16, 192), Variant(E4M3, E4M3, 192)]
 )
 def test_types_and_head_dims(target, variant, options):
     if variant.kv_dtype.itemsize == 1:
@@ -197,13 +200,14 @@ def test_types_and_head_dims(target, variant, options):
         (Variant(F16, E4M3, 80), None),
         (Variant(F16, E4M3, 256), None),
         (Variant(F16, E4M3), "flat"),
+        (Variant(BF16, E5M2), None),
     ],
     ids=str,
 )
 def test_each_tile_size_of_a_widened_fp8_cache_on_hopper(variant, mask):
     for options in {"page_size": 64}, {"kv": "list", "page_size": 3}, {"window_left": 150}:
         problem = Batch("hopper", [*MIXED, (300, 700)], variant=variant, causal=True, **options)
-        (problem.masked(mask) if mask else problem).check()
+        (problem.masked(mask) if mask else problem).on_its_target_alone().check()
 
 
 def spread(x, order):

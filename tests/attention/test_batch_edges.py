@@ -97,6 +97,7 @@ def test_no_key_is_lost_at_a_window_edge(target, queries, kv):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dim, page_size", [(256, 80), (256, 400), (64, 48), (64, 96)])
 @pytest.mark.parametrize("window", [-1, 100])
+@pytest.mark.full_cross(target=["warp"], dim=[64])
 def test_pages_that_share_an_odd_factor_with_the_tile(target, dim, page_size, window):
     form = {"variant": Variant(dim=dim), "page_size": page_size, "window_left": window}
     Batch(target, [(64, 4000)], (4, 1), causal=True, **form).check_visible_keys()

@@ -40,13 +40,14 @@ def test_per_head_scales(target, variant, o_dtype, queries):
 
 @pytest.mark.slow
 @pytest.mark.on_cpu(dim=[192])
+@pytest.mark.full_cross(target=["warp"], dim=[64, 192, 256])
 @pytest.mark.parametrize("dim", [64, 128, 192, 256])
 def test_head_dims_with_nan_past_kv_len(target, dim):
     options = {"variant": FP8._replace(dim=dim), "causal": True}
-    quantized(Attention(target, 150, 5, o_dtype=BF16, **options)).check()
+    quantized(Attention(target, 150, 5, o_dtype=BF16, **options)).on_its_target_alone().check()
     for length in 0, 13, 601:
         problem = Attention(target, 150, 700, o_dtype=F16, kv_layout="HND", **options)
-        quantized(problem).limited_to(length).check()
+        quantized(problem).limited_to(length).on_its_target_alone().check()
 
 
 OPTIONS = {

@@ -133,8 +133,11 @@ def test_groups(target, heads):
 
 
 def variants(*rows):
-    """Parametrises over rows of (variant, numbers of queries)."""
-    cases = [(variant, queries) for variant, counts in rows for queries in counts]
+    """Parametrises over rows of a variant, its numbers of queries, and any for the full cross."""
+    cases = []
+    for variant, counts, *others in rows:
+        cases += [(variant, queries) for queries in counts]
+        cases += [pytest.param(variant, n, marks=pytest.mark.full_cross) for n in others]
     return pytest.mark.parametrize("variant, queries", cases, ids=str)
 
 
@@ -157,20 +160,20 @@ def check_variant(target, variant, queries, **options):
     (Variant(F16, E4M3), ROW_CLASSES),
     (Variant(F16, E5M2), FEW_AND_MANY),
     (Variant(BF16, E4M3), ROW_CLASSES),
-    (Variant(BF16, E5M2), FEW_AND_MANY),
+    (Variant(BF16, E5M2), [], DECODE, 150),
     (Variant(dim=8), FEW_AND_MANY),
     (Variant(dim=64), ROW_CLASSES),
     (Variant(dim=72), FEW_AND_MANY),
-    (Variant(BF16, BF16, 96), FEW_AND_MANY),
+    (Variant(BF16, BF16, 96), [DECODE], 150),
     (Variant(dim=136), [3, 150]),
     (Variant(BF16, BF16, 192), FEW_AND_MANY),
     (Variant(dim=256), ROW_CLASSES),
     (Variant(dim=512), ROW_CLASSES),
-    (Variant(F16, E5M2, 16), FEW_AND_MANY),
-    (Variant(BF16, E4M3, 64), [DECODE]),
+    (Variant(F16, E5M2, 16), [DECODE], 150),
+    (Variant(BF16, E4M3, 64), [], DECODE),
     (Variant(F16, E4M3, 80), [3, 150]),
-    (Variant(F16, E4M3, 192), FEW_AND_MANY),
-    (Variant(BF16, E4M3, 256), FEW_AND_MANY),
+    (Variant(F16, E4M3, 192), [DECODE], 150),
+    (Variant(BF16, E4M3, 256), [DECODE], 150),
     (Variant(F16, E5M2, 512), [DECODE]),
 )
 def test_types_and_head_dims(target, variant, queries):
@@ -180,16 +183,16 @@ def test_types_and_head_dims(target, variant, queries):
 @pytest.mark.on_cpu(queries=[3])
 @variants(
     (DEFAULT, ROW_CLASSES),
-    (Variant(BF16, BF16), FEW_AND_MANY),
-    (Variant(F16, E4M3), FEW_AND_MANY),
+    (Variant(BF16, BF16), [DECODE], 150),
+    (Variant(F16, E4M3), [DECODE], 150),
     (Variant(BF16, E5M2), [3, 150]),
     (Variant(dim=8), [DECODE]),
-    (Variant(BF16, BF16, 64), [DECODE]),
+    (Variant(BF16, BF16, 64), [], DECODE),
     (Variant(dim=72), FEW_AND_MANY),
-    (Variant(dim=80), [3]),
-    (Variant(F16, E4M3, 80), FEW_AND_MANY),
+    (Variant(dim=80), [], 3),
+    (Variant(F16, E4M3, 80), [DECODE], 150),
     (Variant(dim=192), [DECODE]),
-    (Variant(dim=256), FEW_AND_MANY),
+    (Variant(dim=256), [DECODE], 150),
     (Variant(dim=512), [DECODE]),
 )
 def test_rope_types_and_head_dims(target, variant, queries):
@@ -197,7 +200,7 @@ def test_rope_types_and_head_dims(target, variant, queries):
 
 
 @pytest.mark.gpu
-@variants((Variant(BF16, E4M3), FEW_AND_MANY), (Variant(BF16, BF16, 256), [150]))
+@variants((Variant(BF16, E4M3), [DECODE], 150), (Variant(BF16, BF16, 256), [150]))
 def test_modifier_types_and_head_dims(target, variant, queries):
     check_variant(target, variant, queries, logits_soft_cap=2.0, **ALIBI)
 

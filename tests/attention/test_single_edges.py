@@ -285,6 +285,7 @@ def test_long_contexts(target, queries, variant, options):
 @pytest.mark.slow
 @pytest.mark.parametrize("queries", [DECODE, 150])
 @pytest.mark.parametrize("kv_dtype", [E4M3, E5M2], ids=str)
+@pytest.mark.full_cross(kv_dtype=[E5M2])
 @pytest.mark.parametrize("size", [1e20, 1e-20, 0])
 def test_bf16_queries_outside_the_range_of_fp16(target, queries, kv_dtype, size):
     problem = Attention(target, queries, 333, variant=Variant(BF16, kv_dtype))
@@ -308,6 +309,7 @@ def test_bf16_heads_of_very_different_sizes(target, queries, options):
 @pytest.mark.parametrize("queries", [DECODE, 150])
 @pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
 @pytest.mark.parametrize("kv_dtype", [E4M3, E5M2], ids=str)
+@pytest.mark.full_cross(dtype=[BF16], kv_dtype=[E5M2])
 def test_every_finite_fp8_value_is_widened_exactly(target, queries, dtype, kv_dtype):
     problem = Attention(target, queries, 1, variant=Variant(dtype, kv_dtype))
     codes = torch.arange(256, dtype=torch.uint8).view(kv_dtype).float().nan_to_num(0, 0, 0)
@@ -319,12 +321,13 @@ def test_every_finite_fp8_value_is_widened_exactly(target, queries, dtype, kv_dt
 @pytest.mark.gpu
 @pytest.mark.slow
 @pytest.mark.parametrize("queries", [DECODE, 150])
-def test_fp8_caches_that_use_their_whole_range(target, queries):
-    for kv_dtype, gain in (E4M3, 80), (E5M2, 1e4):
-        problem = Attention(target, queries, 333, variant=Variant(BF16, kv_dtype))
-        for x in problem.k, problem.v:
-            x.copy_(x.float() * gain)
-        problem.using(k_scale=1 / gain, v_scale=1 / gain).check()
+@pytest.mark.parametrize("kv_dtype, gain", [(E4M3, 80), (E5M2, 1e4)], ids=str)
+@pytest.mark.full_cross(kv_dtype=[E5M2])
+def test_fp8_caches_that_use_their_whole_range(target, queries, kv_dtype, gain):
+    problem = Attention(target, queries, 333, variant=Variant(BF16, kv_dtype))
+    for x in problem.k, problem.v:
+        x.copy_(x.float() * gain)
+    problem.using(k_scale=1 / gain, v_scale=1 / gain).check()
 
 
 @pytest.mark.on_cpu(queries=[3])

@@ -91,6 +91,7 @@ def batch_form(draw, kv_forms, many_rows):
 
 @pytest.mark.on_cpu(variant=[DEFAULT], many_rows=[False])
 @few_and_many_rows
+@pytest.mark.full_cross(target=["warp"], variant=[Variant(dim=64), Variant(BF16, BF16, 192)])
 @pytest.mark.parametrize("variant, position, modifiers", BATCH_KERNELS, ids=str)
 @sweep
 def test_batch(draw, target, variant, position, modifiers, many_rows):
@@ -104,7 +105,7 @@ def test_batch(draw, target, variant, position, modifiers, many_rows):
     if "padded" in form["kv"] and draw.flip():
         density = draw.one_of(0.002, 0.3)
         # Padding between keys has kernels of its own, which would double the builds of a variant.
-        if variant in (DEFAULT, Variant(BF16, BF16)) and not position:
+        if not position and (variant == DEFAULT or draw.is_long and variant == Variant(BF16, BF16)):
             p.padded_between_keys(density)
     scatter_batch(draw, p)
     per_head = {"q_scale": p.heads, "k_scale": p.kv_heads, "v_scale": p.kv_heads, "o_scale": 0}
