@@ -9,12 +9,7 @@ namespace flashinfer_lite {
 template <int kBytes>
 FIL_DEVICE void cp_async(uint32_t shared, const void* global, bool is_valid) {
   const int source_bytes = is_valid ? kBytes : 0;
-  if constexpr (kBytes == 16 && (FLASHINFER_LITE_VARIANT >> 45 & 1) &&
-                (FLASHINFER_LITE_VARIANT & 255)) {
-    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(shared),
-                 "l"(global), "r"(source_bytes)
-                 : "memory");
-  } else if constexpr (kBytes == 16) {
+  if constexpr (kBytes == 16) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared), "l"(global),
                  "r"(source_bytes)
                  : "memory");

@@ -55,6 +55,8 @@ def capture(function):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         results = function()
+    # Torch resets a generator's offset on the capture's stream, which could overtake a replay.
+    torch.cuda.synchronize()
     return graph, results
 
 

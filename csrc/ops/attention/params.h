@@ -84,8 +84,8 @@ struct Schedule {
   uint8_t merge_lanes_log2 = 0;  // Lanes that combine the splits of one output vector.
   // Use fewer cp.async stages. When every SM loads, more in flight only costs DRAM its locality.
   bool fewer_stages = false;
-  // A Hopper producer prefetches into L2 so many tiles ahead of the one that it loads. 0 is off.
-  uint8_t prefetch_lead = 0;
+  // Two stages hide little of DRAM's latency, so a Hopper producer can have L2 hold a third.
+  bool prefetches_next_tile = false;
 };
 
 struct AttentionParams {

@@ -189,7 +189,7 @@ static __global__ void __launch_bounds__(kRopeThreads, Path::kLoops ? 4 : kBlock
   const auto norm_factor = [&](float squares) {
     return rsqrtf(fmaf(sum_over_lanes(squares, lanes), fast_reciprocal(operand.width), params.eps));
   };
-  if (params.releases_early) pdl_launch_dependents();
+  if (Path::kSpeculates && params.releases_early) pdl_launch_dependents();
   const auto wait = [] {
     pdl_wait();
     pdl_launch_dependents();

@@ -150,8 +150,9 @@ __global__ void __launch_bounds__(kMaskThreads, 2)
     if (threadIdx.x >= kWarpSize) continue;
     const uint32_t listed = kept_tiles, lane_bit = 1u << lane_id();
     if (listed & lane_bit) {
+      const int run = __ffsll(~uint64_t{listed >> lane_id()}) - 1;
       list[1 + count + __popc(listed & (lane_bit - 1))] =
-          first_key | bool(partial_tiles & lane_bit);
+          ListedTile::of(first_key, run, partial_tiles & lane_bit).entry;
     }
     count += __popc(listed);
     __syncwarp();

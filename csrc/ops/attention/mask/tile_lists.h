@@ -13,11 +13,18 @@ inline constexpr int kWordBits = 32, kMostMaskTileKeys = 128;
 // A list is its number of entries, and then those. A cursor reads this far past the last.
 inline constexpr int kListLookahead = 2;
 
-// KV tiles start at multiples of their size, which leaves the lowest bit for a flag.
+// KV tiles start at multiples of 16, which leaves four bits of an entry for more.
 struct ListedTile {
+  static constexpr int kLongestRun = 8;
+
   int entry;
 
-  FIL_HOST_DEVICE int first_key() const { return entry & ~1; }
+  static FIL_HOST_DEVICE ListedTile of(int first_key, int run, bool is_partial) {
+    return {first_key | (min_of(run, kLongestRun) - 1) << 1 | is_partial};
+  }
+  FIL_HOST_DEVICE int first_key() const { return entry & ~15; }
+  // At least so many entries, from this one on, are adjacent tiles.
+  FIL_HOST_DEVICE int run() const { return (entry >> 1 & (kLongestRun - 1)) + 1; }
   FIL_HOST_DEVICE bool is_partial() const { return entry & 1; }
 };
 

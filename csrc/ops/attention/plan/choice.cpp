@@ -135,22 +135,15 @@ int distance(const Choice& choice, const Workload& workload, const PlanOverrides
 }
 
 Choice best_candidate(const Workload& workload, const Gpu& gpu, const PlanOverrides& overrides) {
-  constexpr int kMostCandidates = 10;
-  Choice candidates[kMostCandidates];
-  int count = 0;
-  for_each_candidate(workload, gpu, overrides,
-                     [&](const Choice& choice) { candidates[count++] = choice; });
-  if (count == 1) return candidates[0];
-
   const Estimator estimator(workload, gpu);
-  const Choice* best = nullptr;
+  std::optional<Choice> best;
   std::pair<int, float> least;
-  for (const Choice& choice : std::span(candidates, count)) {
+  for_each_candidate(workload, gpu, overrides, [&](const Choice& choice) {
     const std::optional<float> cost = estimator.cost_of(choice);
-    if (!cost) continue;
+    if (!cost) return;
     const std::pair rank{distance(choice, workload, overrides), *cost};
-    if (!best || rank < least) best = &choice, least = rank;
-  }
+    if (!best || rank < least) best = choice, least = rank;
+  });
   return *best;
 }
 

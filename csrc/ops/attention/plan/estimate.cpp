@@ -10,6 +10,9 @@ namespace {
 
 using enum ScheduleKind;
 
+// The keys that a block of the few-row kernel takes in one step.
+constexpr int kFewRowsStepKeys = 128;
+
 // Without SSE4, std::ceil is a call into libm.
 float round_up(float x) { return float(int64_t(x + 0.999f)); }
 
@@ -101,6 +104,8 @@ std::optional<float> Estimator::cost_of(const Choice& choice) const {
   if (!workload_.is_batch()) return microseconds(choice, machine, skewed_);
   cost.start_us += choice.schedule == kWorkList ? kWorkListUs : kMetadataUs;
   if (choice.schedule == kWorkList && kernel.is_warp()) cost.start_us += kPrepassUs;
+  // Where no candidate can split one long request, that would only favour the smallest tile.
+  if (workload_.is_invariant) return microseconds(choice, machine, even_);
   return microseconds(choice, machine, even_) * microseconds(choice, machine, skewed_);
 }
 

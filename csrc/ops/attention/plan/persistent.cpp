@@ -11,8 +11,8 @@ namespace {
 constexpr int kMostLevelItems = 1 << 19;
 
 // Half of a warp loads a tile's boxes, and the other half prefetches.
-uint8_t lead_for(const Schedule& schedule, int tile_keys, int lead) {
-  return schedule.box_keys * (kWarpSize / 2) >= tile_keys ? lead : 0;
+bool can_prefetch(const Schedule& schedule, int tile_keys) {
+  return schedule.box_keys * (kWarpSize / 2) >= tile_keys;
 }
 
 // What stream-K must know of a kernel's blocks. The last four are in keys.
@@ -49,8 +49,7 @@ Schedule plan_ranges(const Planner& planner, const StreamKBlocks& blocks, int ro
   const int64_t fewest_passes = max_of(params.batch.size, full_passes);
   const bool are_many =
       fewest_passes * range_blocks * blocks.slices > kTwoBlockItemsPerSm * gpu.sm_count;
-  const int resident =
-      gpu.sm_count * XP("BPS", are_many ? blocks.blocks_per_sm : 1) / blocks.slices;
+  const int resident = gpu.sm_count * (are_many ? blocks.blocks_per_sm : 1) / blocks.slices;
   stream_k.ranges = int(clamp_to<int64_t>(
       min_of<int64_t>(resident / range_blocks, most_cost() >> stream_k.shortest_range_log2), 1,
       kMostRanges));
@@ -59,15 +58,13 @@ Schedule plan_ranges(const Planner& planner, const StreamKBlocks& blocks, int ro
   if (2 * fewest_passes <= stream_k.ranges) stream_k.start_cost = 0;
   params.batch.stream_k_tasks = stream_k.ranges * range_blocks;
   return {.tile_rows = blocks.tile_rows,
-          .prefetch_keys = kPrefetchBytes / 4 * XP("PF", 4) / key_bytes(planner.workload.variant) /
+          .prefetch_keys = kPrefetchBytes / key_bytes(planner.workload.variant) /
                            (stream_k.ranges * params.kv_heads),
-          .fewer_stages =
-              bool(XP("FEW", fills_most_sms(params.batch.stream_k_tasks * blocks.slices, gpu)))};
+          .fewer_stages = fills_most_sms(params.batch.stream_k_tasks * blocks.slices, gpu)};
 }
 
-Launch plan_warp_ranges(const Planner& planner, Kernel kernel, int rows, BatchParams& params,
+Launch plan_warp_ranges(const Planner& planner, const Kernel& kernel, int rows, BatchParams& params,
                         Schedule& schedule) {
-  kernel.variant.widens = XP("L2", 0);
   const Gpu& gpu = planner.gpu;
   const Sm80Tiling tiling = sm80_tiling(kernel.variant);
   const int step_keys = tiling.kv_warps * tiling.tile_keys, slices = value_slices(kernel.variant);
@@ -81,8 +78,8 @@ Launch plan_warp_ranges(const Planner& planner, Kernel kernel, int rows, BatchPa
                           .longest_uncut = 3 * step_keys},
                          rows, params);
   const int blocks = params.batch.stream_k_tasks;
-  const bool takes_own_sm = gpu.has_pdl() && blocks * slices <= gpu.sm_count &&
-                            XP("OWN", !planner.workload.has_shared_level);
+  const bool takes_own_sm =
+      gpu.has_pdl() && blocks * slices <= gpu.sm_count && !planner.workload.has_shared_level;
   return {
       .library = kernel.library(),
       .grid = {blocks, slices},
@@ -109,7 +106,7 @@ Launch plan_mla_ranges(const Planner& planner, BatchParams& params) {
   params.schedule.prefetch_keys =
       2 * workload.requests <= params.batch.stream_k.ranges ? kMlaTileKeys : 0;
   params.schedule.box_keys = workload.box_keys(kMlaTileKeys);
-  params.schedule.prefetch_lead = lead_for(params.schedule, kMlaTileKeys, XP("LEAD", 1));
+  params.schedule.prefetches_next_tile = can_prefetch(params.schedule, kMlaTileKeys);
   return {.library = planner.choice.kernel.library(),
           .grid = {params.batch.stream_k_tasks, 1},
           .block = {kMlaThreads, 1},
@@ -148,10 +145,10 @@ void Planner::work_list(BatchParams& params) const {
     // What the prepass writes is dense, and is not there yet to be prefetched.
     params.schedule.box_keys = kernel.has_prepass() ? own_keys : workload.box_keys(own_keys);
     params.schedule.prefetch_keys = kernel.has_prepass() ? 0 : tiling.tile_keys;
-    // Otherwise most tiles find their keys in L2, where another tile of rows has brought them.
-    if (workload.is_shared_level || workload.most_rows() <= 2 * choice.tile_rows) {
-      params.schedule.prefetch_lead = lead_for(params.schedule, own_keys, XP("LEAD", 2));
-    }
+    // With more tiles of rows, most find their keys in L2, where another has brought them.
+    params.schedule.prefetches_next_tile =
+        can_prefetch(params.schedule, own_keys) && choice.tile_rows > kConsumerRows &&
+        (workload.is_shared_level || workload.most_rows() <= 2 * choice.tile_rows);
     batch.work_list.is_made_by_each_block = tiling.has_room_to_list(batch.size);
     plan.attend.block[0] = tiling.threads();
     plan.attend.shared_bytes = batch.work_list.is_made_by_each_block

@@ -82,7 +82,7 @@ void Planner::combine_batch(BatchParams& params) const {
   const int vectors = min_of(stream_k_rows, workload.most_rows()) * v_dim / kMergeWidth;
   const int64_t level_vectors = int64_t{params.q_len} * params.query_heads * v_dim / kMergeWidth;
   const int64_t task_vectors = batch.is_shared_level ? level_vectors / tasks : vectors / 2;
-  const int slices = XP("SLICES", int(clamp_to<int64_t>(task_vectors / kCombineThreads, 1, 4)));
+  const int slices = int(clamp_to<int64_t>(task_vectors / kCombineThreads, 1, 4));
   const int idle_row_blocks = min_of(ceil_div(gpu.sm_count, 4), params.q_len);
   plan.combine = {.library = combine_library(workload.variant),
                   .kernel = batch.is_shared_level,

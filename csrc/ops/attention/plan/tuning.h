@@ -2,12 +2,7 @@
 // device splits a request's keys are in schedule/item_grid.h.
 #pragma once
 
-#include <cstdlib>
 namespace flashinfer_lite {
-inline int XP(const char* n, int d) {
-  const char* v = getenv(n);
-  return v ? atoi(v) : d;
-}
 
 // What a kernel takes under a schedule. These were fitted together, by least squares, to the time
 // of every candidate on 437 random steps in a CUDA graph, and predict a time to about 15%.
@@ -65,7 +60,7 @@ inline constexpr int kManyItemsPerSm = 4;
 inline constexpr float kTwoBlockItemsPerSm = 1.5f;
 
 // A cluster grid splits a tile that has more than so many times an SM's fair part of the keys.
-inline constexpr float kLargestFairParts = 1.25f;
+inline constexpr float kLargestFairParts = 2;
 // The part of the SMs with which one long request can read at DRAM's speed.
 inline constexpr float kSaturatingShare = 0.45f;
 

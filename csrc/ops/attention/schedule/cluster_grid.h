@@ -11,12 +11,12 @@ namespace flashinfer_lite {
 
 inline constexpr int kSplitClasses = 5;  // 1 to 16 splits.
 inline constexpr int kClassBits = 12, kMostClusterGridBlocks = (1 << kClassBits) - 1;
-// The few-row kernel takes so many keys in one step, so fewer gain nothing from a split.
-inline constexpr int kFewRowsStepKeys = 128;
+// Up to so many keys, a split would save less than its merge costs.
+inline constexpr int kFewestClusterSplitKeys = 64;
 
 // `all_keys` is the sum over the batch's tiles. Returns the logarithm of a request's splits.
 FIL_HOST_DEVICE int cluster_splits_log2(const Schedule& schedule, int keys, float all_keys) {
-  float most_keys = max_of<float>(all_keys * schedule.largest_share, schedule.box_keys);
+  float most_keys = max_of<float>(all_keys * schedule.largest_share, kFewestClusterSplitKeys);
   int splits_log2 = 0;
   FIL_UNROLL
   for (int power = 1; power < kSplitClasses; ++power, most_keys *= 2) {

@@ -13,7 +13,7 @@ int cost_beside_level(const BatchProblem& own) {
   const float keys = own.level_lists && params.batch.has_kv_indptr ? params.kv_capacity
                                                                    : requests * kUsualContextKeys;
   const float cost = keys * kKeyCostBesideLevel + requests * kItemCostBesideLevel;
-  return int(min_of<float>(cost * params.kv_heads * XP("OTHER", 100) / 100, kMaxExtent));
+  return int(min_of<float>(cost * params.kv_heads, kMaxExtent));
 }
 
 }  // namespace

@@ -233,7 +233,7 @@ class Block {
     const auto column_of = [](unsigned vector) {
       return first_column() + vector % kRowVectors * kMergeWidth;
     };
-    const bool in_cluster = kHopperOrLater && cluster && cluster->has_peers();
+    const bool in_cluster = cluster && cluster->has_peers();
     __syncthreads();
     FIL_UNROLL
     for (int pass = 0; pass < kPasses; ++pass) {

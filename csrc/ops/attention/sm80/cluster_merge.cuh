@@ -44,7 +44,7 @@ class ClusterMerge {
     __syncwarp();
   }
 
-  FIL_DEVICE bool has_peers() const { return blocks_ > 1; }
+  FIL_DEVICE bool has_peers() const { return kHopperOrLater && blocks_ > 1; }
 
   FIL_DEVICE void send(unsigned vector, const MergeState& state) const {
     const unsigned run = vector / kClusterRun, owner = run & blocks_ - 1;

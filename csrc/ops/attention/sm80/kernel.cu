@@ -92,6 +92,7 @@ FIL_DEVICE void attend_grid(const Params& params, uint32_t shared) {
         block.kv().start();
       }
     } else {
+      pdl_launch_dependents();  // The blocks that have work still hold the next kernel back.
       wait();
     }
     if (is_speculative && __any_sync(kAllLanes, grid.reload() | pages_differ)) {

@@ -80,11 +80,12 @@ FIL_DEVICE void produce_batch(const BatchParams& params, WorkList& list, WorkQue
       const ListedTiles listed = listed_tiles(params, work);
       int tiles_left = max_of<int>(warp_uniform(listed.count), 1);
       const auto after_tile = scheduling_within(tiles_left);
+      const uint32_t* entry = params.batch.mask_tiles.lists + listed.index;
       FIL_ROLLED
-      for (TileCursor cursor(params, listed.index, listed.first); tiles_left > 0;
-           cursor.advance()) {
-        loader.load(work, {cursor.tile().first_key(), 1}, [](int) {});
-        after_tile(--tiles_left);
+      for (ListedTile next = listed.first; tiles_left > 0;) {
+        const KeyTiles run{next.first_key(), min_of<int>(warp_uniform(next.run()), tiles_left)};
+        next = {int(*(entry += run.count))};
+        loader.load(work, run, [&](int) { after_tile(--tiles_left); });
       }
     } else {
       const KeyTiles tiles = key_tiles(params, work, kTileKeys);

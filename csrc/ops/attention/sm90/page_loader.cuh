@@ -59,15 +59,15 @@ class PageLoader {
 
   FIL_DEVICE const KvPages& pages() const { return params_.batch.pages; }
 
-  // Each lane looks up the page of one box, and issues its load. With a prefetch lead, the upper
-  // half of the warp does the same for a later tile, and prefetches that.
+  // Each lane looks up the page of one box, and issues its load. Under prefetches_next_tile, the
+  // upper half of the warp does the same for the next tile, and prefetches that.
   template <class AfterTile>
   FIL_DEVICE void load_by_tma(const Work& work, int first_key, int count, AfterTile after_tile) {
     constexpr int kHalfWarp = kWarpSize / 2;
     // Fewer rows are bound by DRAM, where more in flight only costs it its locality.
-    const bool prefetches = lane_id() >= kHalfWarp && work.tile.rows >= kConsumerRows;
-    const int lead = prefetches ? params_.schedule.prefetch_lead : 0;
-    const int box_start = (lane_id() - (lead > 0) * kHalfWarp) * params_.schedule.box_keys,
+    const int lead = lane_id() >= kHalfWarp && params_.schedule.prefetches_next_tile &&
+                     work.tile.rows >= kConsumerRows;  // In tiles.
+    const int box_start = (lane_id() - lead * kHalfWarp) * params_.schedule.box_keys,
               row = rank_ * (kKeys / 2) + box_start;
     const bool has_box = box_start * blocks_ < kKeys;
     const Indices table = table_of(pages(), work.request).only_if(has_box);
