@@ -103,8 +103,12 @@ class MetadataBuilder(AttentionMetadataBuilder[Metadata]):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        # A step without a shared prefix pays for the search, so only its users turn it on.
+        settings = self.vllm_config.additional_config
         may_share = (
-            self.vllm_config.cache_config.enable_prefix_caching
+            isinstance(settings, dict)
+            and settings.get("flashinfer_lite_shared_prefix")
+            and self.vllm_config.cache_config.enable_prefix_caching
             and not envs.VLLM_BATCH_INVARIANT
             and not getattr(self.kv_cache_spec, "sliding_window", None)
         )

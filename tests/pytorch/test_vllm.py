@@ -40,7 +40,9 @@ class Runner:
         self.device, self.dtype, self.block_size = device, dtype, block_size
         cache = config.CacheConfig(block_size=block_size, cache_dtype=options.pop("cache", "auto"))
         self.config = config.VllmConfig(
-            cache_config=cache, device_config=config.DeviceConfig(device)
+            cache_config=cache,
+            device_config=config.DeviceConfig(device),
+            additional_config=options.pop("settings", {}),
         )
         self.config.model_config = SimpleNamespace(dtype=dtype)  # A real one needs a checkpoint.
         with config.set_current_vllm_config(self.config), set_default_torch_dtype(dtype):
@@ -183,7 +185,8 @@ def test_the_metadata_of_a_capture_serves_later_steps(backend, device, cache):
 
 def test_a_shared_prefix_is_found_on_the_device(backend, device, monkeypatch):
     monkeypatch.setattr("flashinfer_lite.integrations.vllm._FEWEST_SHARING_REQUESTS", REQUESTS)
-    runner, found = Runner(backend, device), []
+    assert Runner(backend, device).builder._prefix_len is None
+    runner, found = Runner(backend, device, settings={"flashinfer_lite_shared_prefix": True}), []
 
     def run():
         metadata = runner.metadata()
