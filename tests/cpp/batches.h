@@ -42,12 +42,16 @@ struct BatchShape {
   DType mask_type = DType::kOther;  // For none.
   bool is_tree_mask = false;
   int mask_columns = 0;
+  bool is_invariant = false;
+  bool has_shared_prefix_len = false;
+  int level_groups = 0, level_pages = 0;  // Of a cascade's shared level.
 };
 
 // `begins` is kv_indptr or kv_starts, and `lengths` is kv_lens or last_page_len. One that is left
 // empty can be planned for, but not read.
 struct Metadata {
   std::vector<int64_t> q_indptr, begins, ends, lengths, mask_indptr;
+  std::vector<int64_t> level_q_indptr, level_kv_indptr, level_last_page_len;
 };
 
 // Owns what the problem points to.
@@ -93,6 +97,14 @@ class FakeBatch {
           tensor("mask", {shape.mask_columns}, shape.mask_type);
       in.mask_indptr = indices("mask_indptr", requests, values.mask_indptr);
     }
+    if (shape.has_shared_prefix_len) in.shared_prefix_len = indices("shared_prefix_len", 1, {});
+    if (const int groups = shape.level_groups) {
+      in.shared_level = {indices("prefix_q_indptr", groups + 1, values.level_q_indptr),
+                         indices("prefix_kv_indptr", groups + 1, values.level_kv_indptr),
+                         indices("prefix_page_indices", shape.level_pages, {}),
+                         indices("prefix_last_page_len", groups, values.level_last_page_len)};
+    }
+    in.common.batch_invariant = shape.is_invariant;
     in.requests.max_q_len = shape.max_q_len;
     in.options.pos_encoding_mode = variant.rope ? "ROPE_LLAMA" : "NONE";
     in.requests.causal = shape.causal;
@@ -105,6 +117,7 @@ class FakeBatch {
                                  .q_pe = tensor("q_pe", {shape.tokens, heads, tail}, variant.q),
                                  .ckv = in.k,
                                  .kpe = keys("kpe", tail),
+                                 .common = in.common,
                                  .requests = in.requests});
   }
 

@@ -1,11 +1,13 @@
 // What every plan for a batch must satisfy, and the work that its blocks then find on the device.
 #include <map>
 
-#include "batches.h"
+#include "ops/attention/mask/tile_lists.h"
 #include "ops/attention/prepass.h"
+#include "ops/attention/schedule/cluster_grid.h"
+#include "ops/attention/shared_prefix/level.h"
 #include "ops/attention/sm80/tiling.h"
 #include "ops/attention/sm90/tiling.h"
-#include "plans.h"
+#include "random_batches.h"
 
 using namespace flashinfer_lite;
 
@@ -26,9 +28,16 @@ struct SortedPlan : AttentionPlan {
   Schedule list_schedule, unlisted_schedule;
 };
 
+// How often the random trials met what only some plans have.
+struct {
+  int mixed_splits, mask_lists, level_items, invariant_items;
+} seen;
+
+// A cluster grid counts as one, since it runs the same kernel.
 bool has_fixed_grid(const SortedPlan& plan) {
   return plan.attend_unlisted.kernel == kAttendFixedGrid;
 }
+bool has_cluster_grid(const SortedPlan& plan) { return plan.unlisted_schedule.largest_share > 0; }
 bool gathers(const SortedPlan& plan) {
   return plan.prepass_block_ends[2] > plan.prepass_block_ends[0];
 }
@@ -66,8 +75,8 @@ void check_launches(const BatchProblem& problem, const SortedPlan& plan, const G
   const bool is_diverted =
       problem.variant.tail_dim() > 0 && overrides.kernel == KernelChoice::kWarp;
   const std::vector<Library> listed = batch_libraries(problem.variant, gpu);
-  for (const Launch& launch :
-       {plan.prepass, plan.list, plan.attend_list, plan.attend_unlisted, plan.combine}) {
+  for (const Launch& launch : {plan.mask_tiles, plan.prepass, plan.list, plan.attend_list,
+                               plan.attend_unlisted, plan.combine}) {
     if (launch.is_empty()) continue;
     check_launch(launch, gpu);
     CHECK(is_diverted || std::ranges::count(listed, launch.library) > 0);
@@ -75,7 +84,14 @@ void check_launches(const BatchProblem& problem, const SortedPlan& plan, const G
   const bool lists = !plan.attend_list.is_empty(),
              lists_itself = batch.work_list.is_made_by_each_block;
   CHECK(plan.list.is_empty() == (!lists || lists_itself));
-  CHECK(batch.overlaps_list == (lists && !plan.attend_unlisted.is_empty()));
+  // Only stream-K skips its PDL wait, and only right behind the attention over a list.
+  const bool follows_list = lists || (problem.has_shared_level() && !is_fp8(problem.variant.q));
+  CHECK(batch.overlaps_list ==
+        (follows_list && !plan.attend_unlisted.is_empty() && !has_fixed_grid(plan)));
+  CHECK(plan.mask_tiles.is_empty() != kernel_of(plan.attend).skips_tiles);
+  // Its block b checks request b.
+  CHECK(plan.mask_tiles.is_empty() || (lists && plan.mask_tiles.grid[0] >= batch.size));
+  CHECK(!batch.is_shared_level || (plan.attend_unlisted.is_empty() && plan.combine.kernel == 1));
   if (lists_itself) {
     const HopperTiling tiling = hopper_tiling(kernel_of(plan.attend_list));
     CHECK(is_from(plan.attend_list, kHopperSource) && batch.size <= kMostBlockListRequests);
@@ -90,6 +106,13 @@ void check_launches(const BatchProblem& problem, const SortedPlan& plan, const G
   }
   if (!plan.attend_unlisted.is_empty())
     check_attend(plan.attend_unlisted, plan.unlisted_schedule, gpu);
+  if (has_cluster_grid(plan)) {
+    CHECK(has_fixed_grid(plan) && plan.combine.is_empty() && plan.attend.cluster > 1);
+    CHECK(batch.size <= (batch.q_indptr ? kMostRaggedGridRequests : kWarpSize));
+    CHECK(plan.attend.grid[0] <= kMostClusterGridBlocks);
+    CHECK(sm80_tiling(kernel_of(plan.attend)).kv_warps > 1);
+    return;
+  }
   if (has_fixed_grid(plan)) {
     CHECK(batch.q_indptr
               ? batch.size <= kMostRaggedGridRequests
@@ -111,6 +134,11 @@ void check_launches(const BatchProblem& problem, const SortedPlan& plan, const G
   CHECK(batch.has_combine_kernel ? plan.combine.grid[0] > tasks : lists_itself && tasks == 0);
 }
 
+// A tile is read whole from the mask's last bit on, and a lane starts up to six columns into it.
+int64_t mask_words(const BatchParams& params) {
+  return (packed_bits(params) + 5) / kWordBits + kMostMaskTileKeys / kWordBits + 1;
+}
+
 void check_scratch(const BatchProblem& problem, const SortedPlan& plan) {
   const BatchParams& params = problem.params;
   const Batch& batch = params.batch;
@@ -128,6 +156,10 @@ void check_scratch(const BatchProblem& problem, const SortedPlan& plan) {
   if (!plan.list.is_empty()) {
     CHECK(plan.scratch.work_list % alignof(WorkList) == 0);
     parts.push_back({plan.scratch.work_list, list_bytes(batch.size)});
+  }
+  if (const int64_t lists = plan.mask_tiles.grid[0]; !plan.mask_tiles.is_empty()) {
+    parts.push_back({plan.scratch.mask_bits, mask_words(params) * 4});
+    parts.push_back({plan.scratch.mask_lists, lists * batch.mask_tiles.list_pitch * 4});
   }
   if (plan.scratch.item_counter) parts.push_back({*plan.scratch.item_counter, sizeof(ItemCounter)});
   for (int i = 0, first_block = 0; i < 3; first_block = plan.prepass_block_ends[i++]) {
@@ -152,8 +184,11 @@ void check_key_tiles(const BatchParams& params, const Work& work, int tile_keys)
   const auto [first_key, count] = key_tiles(params, work, tile_keys);
   CHECK(count >= 1 && first_key >= 0 && first_key <= keys.begin);
   CHECK(first_key + count * tile_keys >= keys.end);
-  // Converted keys begin at the first that is visible.
-  CHECK(params.batch.pages.table || first_key == keys.begin);
+  // The loader of V replaces the rows before a window, but only in a first tile.
+  CHECK(first_key + tile_keys > keys.begin);
+  // Converted keys begin at the first that is visible, and an invariant call converts none.
+  CHECK(params.is_batch_invariant ? first_key % tile_keys == 0
+                                  : params.batch.pages.table || first_key == keys.begin);
   // No box straddles two pages.
   if (const int box = params.schedule.box_keys; params.batch.pages.table && box > 0) {
     CHECK(params.batch.pages.size.value() % box == 0);
@@ -186,11 +221,15 @@ class Walk {
 
   void run() {
     if (!plan_.attend_list.is_empty()) take_list();
-    if (!plan_.attend_unlisted.is_empty())
+    if (has_cluster_grid(plan_)) {
+      take_cluster_grid();
+    } else if (!plan_.attend_unlisted.is_empty()) {
       has_fixed_grid(plan_) ? take_fixed_grid() : take_stream_k();
+    }
     for (Request request : requests_) {
       const bool is_left_to_combine =
-          !has_fixed_grid(plan_) && goes_to_stream_k(params_, request) && request.kv_len == 0;
+          !has_fixed_grid(plan_) && request.kv_len == 0 &&
+          (goes_to_stream_k(params_, request) || params_.batch.is_shared_level);
       coverage_.check(request, !is_left_to_combine);
     }
   }
@@ -201,6 +240,11 @@ class Walk {
     if (!is_from(launch, kWarpSource)) {
       check_key_tiles(params, work, tile_keys_of(launch));
     }
+    if (kernel_of(launch).skips_tiles) take_tile_list(params, work, tile_keys_of(launch));
+    CHECK(!params.is_batch_invariant || work.splits == 1);
+    CHECK(!params.batch.is_shared_level || is_partial(params, work));
+    seen.invariant_items += params.is_batch_invariant;
+    seen.level_items += params.batch.is_shared_level;
     if (!is_partial(params, work)) return;
     CHECK(work.first_combiner == 0 || work.first_combiner == 1);
     for (int row = 0; row < work.tile.rows; ++row) {
@@ -213,13 +257,93 @@ class Walk {
     CHECK(work.first_state == first.first_state && work.first_combiner == first.first_combiner);
   }
 
+  // Each Q tile has a list of its own, with room for every KV tile that it could see.
+  void take_tile_list(const BatchParams& params, const Work& work, int tile_keys) {
+    const MaskTiles& mask = params.batch.mask_tiles;
+    const Request request = work.request;
+    const int list = first_list(params, request.index, request.q_start) +
+                     work.tile.first_row / params.schedule.tile_rows;
+    CHECK(list >= 0 && list < plan_.mask_tiles.grid[0]);
+    // The mask's kernel takes a list for the last request whose lists start at or before it.
+    CHECK(list < first_list(params, request.index + 1, request.q_start + request.q_len));
+    const std::pair owner{request.index, work.tile.first_row};
+    CHECK(list_owners_.emplace(list, owner).first->second == owner);
+
+    CHECK(mask.tile_keys == tile_keys && tile_keys <= kMostMaskTileKeys);
+    const KeyRange keys = unsplit_keys(params, work).any;
+    const int tiles = max_of(ceil_div(max_of(keys.end, 0), tile_keys) - keys.begin / tile_keys, 1);
+    CHECK(1 + tiles + kListLookahead <= mask.list_pitch);
+    CHECK(packed_origin(params, request) + int64_t{request.q_len} * packed_pitch(params, request) <=
+          packed_bits(params));
+
+    const int first_key = between(0, tiles - 1) * tile_keys, run = between(1, kWarpSize);
+    const bool is_partial = between(0, 1);
+    const ListedTile entry = ListedTile::of(first_key, run, is_partial);
+    CHECK(entry.first_key() == first_key && entry.is_partial() == is_partial);
+    CHECK(entry.run() == min_of(run, ListedTile::kLongestRun));
+    ++seen.mask_lists;
+  }
+
+  // What a warp's lanes hold under a grid: the requests, and then any padding tokens at both ends.
+  std::vector<Request> lanes() const {
+    std::vector<Request> parts = requests_;
+    if (!params_.batch.q_indptr) return parts;
+    const Request last = requests_.back();
+    parts.push_back(padding_tokens(params_, 0, requests_[0].q_start));
+    parts.push_back(padding_tokens(params_, 1, last.q_start + last.q_len));
+    return parts;
+  }
+
+  void check_padding_tokens() const {
+    for (Request part : lanes()) {
+      if (part.index == params_.batch.size) coverage_.check(part);
+    }
+  }
+
+  void take_cluster_grid() {
+    const Schedule& schedule = params_.schedule;
+    const std::vector<Request> parts = lanes();
+    const auto tiles_of = [&](Request part) {
+      return ceil_div(rows_of(params_, part), schedule.tile_rows) * params_.kv_heads;
+    };
+    const auto keys_of = [&](Request part) { return request_keys(params_, part).size(); };
+    float all_keys = 0;
+    for (Request part : parts) all_keys += float(tiles_of(part)) * keys_of(part);
+    const auto log2_of = [&](Request part) {
+      return cluster_splits_log2(schedule, keys_of(part), all_keys);
+    };
+    const auto in_its_class = [&](Request part) {
+      return in_class(log2_of(part), tiles_of(part) << log2_of(part));
+    };
+    uint64_t all = 0, earlier = 0;
+    for (Request part : parts) all += in_its_class(part);
+
+    std::vector<int> is_taken(plan_.attend.grid[0]);
+    unsigned split_counts = 0;
+    for (Request part : parts) {
+      const int splits = 1 << log2_of(part), first = first_block(log2_of(part), earlier, all);
+      earlier += in_its_class(part);
+      for (int place = 0; place < tiles_of(part) * splits; ++place) {
+        const int block = first + place, split = place % splits, cluster = plan_.attend.cluster;
+        CHECK(block < plan_.attend.grid[0] && !is_taken[block]++);
+        CHECK(cluster % splits == 0 && block % cluster % splits == split);
+        const auto [row_tile, kv_head] = schedule.grid.section_heads.divide(place / splits);
+        const int first_row = row_tile * schedule.tile_rows;
+        const QTile tile{kv_head, split, first_row,
+                         min_of(schedule.tile_rows, rows_of(params_, part) - first_row)};
+        coverage_.add(
+            split_work(params_, part, tile, FastDivisor(splits), tile_keys_of(plan_.attend)),
+            schedule.tile_rows);
+        split_counts |= splits;
+      }
+    }
+    check_padding_tokens();
+    seen.mixed_splits += std::popcount(split_counts) > 2;
+  }
+
   void take_ragged_grid() {
     const BatchParams params = unlisted_params(params_, plan_);
-    const Request last = requests_.back();
-    const Request padding[] = {padding_tokens(params, 0, requests_[0].q_start),
-                               padding_tokens(params, 1, last.q_start + last.q_len)};
-    std::vector<Request> parts = requests_;
-    parts.insert(parts.end(), std::begin(padding), std::end(padding));
+    const std::vector<Request> parts = lanes();
     const int tile_rows = params.schedule.tile_rows;
     std::vector<int> begins = {0};
     for (Request part : parts) {
@@ -237,7 +361,7 @@ class Walk {
       CHECK(takes_sinks(params, work) == (tile.split == 0 && at < params.batch.size));
       coverage_.add(work, tile_rows);
     }
-    for (Request part : padding) coverage_.check(part, true);
+    check_padding_tokens();
   }
 
   void take_fixed_grid() {
@@ -290,7 +414,7 @@ class Walk {
       const int splits = listed_splits(params, work, total_cost);
       const ListEntry entry{items, slots, request, listed_grid(params, work, splits)};
       items += work.blocks * splits;
-      if (splits > 1) slots += work.blocks * splits;
+      if (needs_combining(params.batch, splits)) slots += work.blocks * splits;
       CHECK(slots <= params.batch.list_tasks);
       CHECK(items <= params.batch.work_list.workers || plan_.scratch.item_counter);
       for (int item = entry.first_item; item < items; ++item) {
@@ -306,6 +430,7 @@ class Walk {
   Coverage coverage_;
   std::vector<int> is_used_;
   std::map<int, Work> first_splits_;
+  std::map<int, std::pair<int, int>> list_owners_;  // The request and first row of each tile list.
 };
 
 // Too large to walk through: the costliest requests that fit the shapes, and some of their work.
@@ -346,79 +471,10 @@ void check_costliest(const BatchParams& given, const SortedPlan& plan) {
   }
 }
 
-// All but the numbers of requests, tokens and keys.
-BatchShape any_shape(int head_bits) {
-  BatchShape shape{any_variant(), any_form()};
-  if (between(0, 1)) shape.variant.rope = shape.variant.modifiers = false;
-  shape.kv_heads = any_magnitude(head_bits);
-  shape.group = any_magnitude(head_bits + 2);
-  shape.has_q_indptr = between(0, 2);
-  shape.causal = between(0, 1);
-  shape.window = one_of({-1, -1, any_magnitude(12) - 1});
-  shape.window_right = one_of({-1, -1, any_magnitude(8) - 1});
-  if (between(0, 5) == 0) {
-    shape.variant = mla_variant(DType::kBFloat16);
-    shape.form = one_of({kTable, kList});
-    shape.group *= std::exchange(shape.kv_heads, 1);
-    shape.window = shape.window_right = -1;
-  }
-  if (is_paged(shape.form)) shape.page_size = one_of({1, 16, any_magnitude(8), 8 * between(1, 50)});
-  if (between(0, 1)) shape.max_q_len = any_magnitude(8) - 1;  // Right or wrong.
-  return shape;
-}
-
-// Valid, with gaps around the queries and between the keys. Sets the sizes that go with it.
-Metadata any_metadata(BatchShape& shape) {
-  shape.requests = any_magnitude(6) - 1;
-  const int token_bits = one_of({1, 3, shape.requests < 8 ? 8 : 4}), key_bits = between(1, 15);
-  const int each = any_magnitude(token_bits), same_keys = one_of({0, 0, any_magnitude(key_bits)});
-  shape.common_kv_len = shape.requests > 0 ? same_keys : 0;
-  const int gap = shape.has_q_indptr ? between(0, 2) : 0;
-  const bool fills_room =
-      shape.form == kListByLastPage || shape.form == kRagged || shape.form == kPadded;
-  Metadata values{{gap}, {between(0, 3)}};
-  shape.extent = values.begins[0];
-  for (int index = 0; index < shape.requests; ++index) {
-    const int tokens = shape.has_q_indptr ? one_of({0, 1, each, any_magnitude(token_bits)}) : each;
-    const int keys =
-        same_keys || shape.form == kFullTable ? same_keys : any_magnitude(key_bits) - 1;
-    const int room = ceil_div(keys, shape.page_size) + (fills_room ? 0 : between(0, 2));
-    values.q_indptr.push_back(values.q_indptr.back() + tokens);
-    values.ends.push_back(values.begins.back() + room);
-    values.begins.push_back(has_kv_indptr(shape.form) ? values.ends.back() : between(0, 9));
-    values.lengths.push_back(shape.form == kListByLastPage ? (keys - 1) % shape.page_size + 1
-                                                           : keys);
-    shape.extent = max_of<int>(shape.extent, values.ends.back());
-  }
-  for (int index = 0; shape.form == kTableBySums && index < shape.requests; ++index) {
-    values.begins[index + 1] = values.begins[index] + values.lengths[index];
-  }
-  shape.tokens = values.q_indptr.back() + gap;
-  return values;
-}
-
-// Up to the limits of check_batch().
-void choose_huge_sizes(BatchShape& shape) {
-  const int most_tokens = (kMaxExtent - 1) / (shape.kv_heads * shape.group);
-  shape.requests = one_of({1 << 24, any_magnitude(24), any_magnitude(8)});
-  shape.tokens = min_of(one_of({most_tokens, any_magnitude(30)}), most_tokens);
-  shape.extent = one_of({kMaxExtent - 1, any_magnitude(30), any_magnitude(12) - 1});
-  shape.common_kv_len = between(0, shape.extent);
-  if (shape.has_q_indptr) return;
-  shape.requests = min_of(shape.requests, shape.tokens);
-  shape.tokens -= shape.tokens % shape.requests;
-}
-
 SortedPlan checked_plan(int trial, const BatchShape& shape, BatchProblem& problem,
-                        PlanOverrides overrides) {
-  Gpu gpu = often_hopper();
+                        PlanOverrides overrides, Gpu gpu = often_hopper()) {
   gpu.l2_bytes >>= between(0, 10);  // So that small problems have several sections.
-  const AttentionVariant variant = shape.variant;
-  CASE(trial, int(shape.form), shape.requests, shape.tokens, shape.kv_heads, shape.group,
-       shape.page_size, shape.extent, shape.has_q_indptr, shape.max_q_len.value_or(-1),
-       shape.causal, shape.window, shape.window_right, variant.qk_dim(), int(variant.q),
-       int(variant.kv), variant.rope, variant.modifiers, gpu.capability, gpu.sm_count,
-       gpu.shared_memory, int(overrides.kernel), overrides.splits, int(overrides.merge));
+  name_case(trial, shape, gpu, overrides);
   const SortedPlan plan(problem, gpu, overrides);
   if (shape.tokens == 0) {
     CHECK(plan.attend_list.is_empty() && plan.attend_unlisted.is_empty() &&
@@ -495,6 +551,63 @@ void check_levels_of_a_cascade() {
   }
 }
 
+void walk(int trial, const BatchShape& shape, const Metadata& values, PlanOverrides overrides,
+          Gpu gpu = often_hopper()) {
+  FakeBatch batch(shape, values);
+  const SortedPlan plan = checked_plan(trial, shape, batch.problem, overrides, gpu);
+  Walk(batch.problem.params, plan).run();
+}
+
+// Few rows, so that most trials get the grid that they ask for.
+void walk_cluster_grid(int trial) {
+  BatchShape shape = any_shape(1);
+  Metadata values;
+  do values = any_metadata(shape);
+  while (shape.requests > kWarpSize || shape.tokens > 4 * kWarpSize);
+  walk(trial, shape, values, {.merge = SplitMerge::kCluster},
+       {.sm_count = one_of({132, between(1, 300)}), .cluster_limit = one_of({16, 16, 2, 8})});
+}
+
+// Groups of any tokens, with any number of keys.
+void add_level(BatchShape& shape, Metadata& values) {
+  shape.level_groups = any_magnitude(4);
+  values.level_kv_indptr = {between(0, 3)};
+  values.level_q_indptr = {between(0, shape.tokens)};
+  for (int group = 0; group < shape.level_groups; ++group) {
+    const int pages = ceil_div(any_magnitude(15) - 1, shape.page_size);
+    values.level_q_indptr.push_back(one_of({shape.tokens, between(0, shape.tokens)}));
+    values.level_kv_indptr.push_back(shape.level_pages = values.level_kv_indptr.back() + pages);
+    values.level_last_page_len.push_back(between(1, shape.page_size));
+  }
+  std::ranges::sort(values.level_q_indptr);
+}
+
+void walk_shared_level(int trial) {
+  BatchShape shape = any_sharing_shape(3);
+  Metadata values = any_metadata(shape);
+  shape.has_shared_prefix_len = between(0, 1);
+  if (!shape.has_shared_prefix_len) add_level(shape, values);
+  FakeBatch batch(shape, values);
+  BatchProblem& own = batch.problem;
+  const Gpu gpu = often_hopper();
+  const PlanOverrides overrides = any_overrides();
+  const SortedPlan own_plan = checked_plan(trial, shape, own, overrides, gpu);
+  Walk(own.params, own_plan).run();
+  if (!own.has_shared_level() || shape.tokens == 0) return;
+
+  BatchProblem level = shared_level_of(own);
+  const SortedPlan plan = checked_plan(trial, shape, level, overrides, gpu);
+  std::vector<char> scratch(PrefixDivision::bytes(own.params));
+  if (own.shared_prefix_len) {
+    const PrefixDivision division(own.params, own.shared_prefix_len, scratch.data());
+    CHECK(static_cast<void*>(division.token_joins + shape.tokens) == &scratch.back() + 1);
+    const int pages = load_request(own.params, 0).kv_len / shape.page_size;
+    *division.shared_keys = one_of({pages, between(0, pages)}) * shape.page_size;
+    division.describe(level.params.batch, own.params.batch);
+  }
+  Walk(level.params, plan).run();
+}
+
 int main() {
   check_levels_of_a_cascade();
   check_launch_counts();
@@ -502,16 +615,20 @@ int main() {
   check_memory_of_gathering();
   for (int trial = 0; trial < 30000; ++trial) {
     BatchShape shape = any_shape(3);
-    const Metadata values = any_metadata(shape);
-    FakeBatch batch(shape, values);
-    const SortedPlan plan = checked_plan(trial, shape, batch.problem, any_overrides());
-    Walk(batch.problem.params, plan).run();
+    Metadata values = any_metadata(shape);
+    if (!shape.variant.is_mla() && between(0, 3) == 0) add_mask(shape, values);
+    shape.is_invariant = between(0, 5) == 0;
+    walk(trial, shape, values, any_overrides());
   }
+  for (int trial = 0; trial < 20000; ++trial) walk_cluster_grid(trial);
+  for (int trial = 0; trial < 5000; ++trial) walk_shared_level(trial);
+  CASE(seen.mixed_splits, seen.mask_lists, seen.level_items, seen.invariant_items);
+  CHECK(std::min({seen.mixed_splits, seen.mask_lists, seen.level_items, seen.invariant_items}) >
+        200);
   for (int trial = 0; trial < 100000; ++trial) {
     BatchShape shape = any_shape(7);
     choose_huge_sizes(shape);
-    // Padded keys take real memory for each request.
-    if (shape.form >= kPadded) shape.extent = min_of(shape.extent, INT32_MAX / shape.requests);
+    shape.is_invariant = between(0, 5) == 0;
     FakeBatch batch(shape, {});
     checked_plan(trial, shape, batch.problem, {});
   }
