@@ -68,7 +68,7 @@ def test_build_fills_the_cache_once(empty_cache, capsys):
         ("--weight-dtype same float32", "_f32"),
         ("--norm-out-dtype same float8_e4m3fn", "_e4m3"),
         ("--rope", "_rope"),
-        ("--modifiers", "_modifiers|_padding"),
+        ("--modifiers", "_modifiers|_padding|_sparse|_mask_tiles"),
     ],
 )
 def test_each_build_option_adds_its_libraries(empty_cache, capsys, options, part):

@@ -78,6 +78,13 @@ def test_widening_does_not_serialise_wgmma(dtype):
     assert not build_faults(widening, most_spilled=8)  # In the producers, which have 72 registers.
 
 
+def test_following_a_masks_tile_lists_does_not_serialise_wgmma():
+    variants = prebuild.Selection([90], ["batch"], ["bfloat16"], modifiers=True).variants()
+    build_logs([variant for variant in variants if variant[0] == "attention_mask_tiles"])
+    sparse = [variant for variant in variants if "d128_sparse" in variant[0]]
+    assert not build_faults(sparse, most_spilled=48)
+
+
 @pytest.mark.parametrize(
     "options",
     [
@@ -101,7 +108,8 @@ def test_unusual_variants_compile(options):
 
 
 def test_common_variants_reach_every_kernel_source():
-    reached = {source for _, source, _, _ in prebuild.Selection([90], rope=True).variants()}
+    variants = prebuild.Selection([90], rope=True, modifiers=True).variants()
+    reached = {source for _, source, _, _ in variants}
     assert reached == {path for path in recipes.package_sources() if path.endswith(".cu")}
 
 
