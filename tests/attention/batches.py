@@ -19,6 +19,12 @@ from tests.support.checking import F16, F32, bits, describe, is_wrong, placed, p
 # Requests are (queries, keys). With the default group of 4, MIXED selects every size of Q tile.
 DECODES = [(1, 300), (1, 1), (1, 0), (1, 2500), (1, 17), (1, 64)]
 MIXED = [(1, 700), (150, 333), (0, 20), (3, 129), (1, 0), (7, 16), (2, 47), (40, 40), (20, 0)]
+# Under a cluster grid, these are split 16, 1, 1, 4, 8, 2 and 1 ways.
+UNEVEN = [(1, 2100), (1, 60), (1, 0), (1, 200), (1, 450), (1, 100), (1, 1)]
+# A cluster merge without a number of splits. It takes few rows, unless no kernel is forced.
+CLUSTER_GRID = {"merge": "cluster"}
+# The prepass copies a batch's keys only if they are no more than its tokens times the group.
+PROMPTS = [(150, 200), (0, 5), (40, 45), (1, 30)]
 
 PAGED_FORMS = ["table", "list", "list lens"]
 PADDED_FORMS = ["padded lens", "padded starts", "padded ends", "padded starts lens"]
@@ -60,6 +66,7 @@ class Batch(Attention):
         {"schedule": "grid"},
         {"schedule": "grid", "splits": 3, "merge": "kernel"},
         {"splits": 4, "merge": "cluster", "pairs": True},
+        CLUSTER_GRID,
     ]
 
     def __init__(
@@ -240,8 +247,8 @@ class Batch(Attention):
 
     def _plans(self, plans):
         """On few SMs no batch counts as small, so the planner chooses as for a large one."""
-        if self.target == "hopper":  # That kernel has no fixed grid.
-            plans = [plan for plan in plans if plan.get("schedule") != "grid"]
+        if self.target == "hopper":  # That kernel has no grids.
+            plans = [p for p in plans if p.get("schedule") != "grid" and p != CLUSTER_GRID]
         as_if_large = self.target == "hopper" and self.tries_own_choice
         return super()._plans(plans) + [{"sm_count": 6}] * as_if_large
 

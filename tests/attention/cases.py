@@ -3,7 +3,7 @@
 import torch
 
 from flashinfer_lite import _native
-from tests.attention.batches import DECODES, MIXED, Batch, Mla
+from tests.attention.batches import CLUSTER_GRID, DECODES, MIXED, PROMPTS, UNEVEN, Batch, Mla
 from tests.attention.masks import mask_like
 from tests.attention.problems import ALIBI, DECODE, DEFAULT, ROPE, Attention, Variant, pack_bits
 from tests.support.checking import BF16, E4M3, F16, poisoned
@@ -73,6 +73,7 @@ def documents(p):
 
 
 STREAM_K = {"schedule": "stream_k"}
+FIXED_GRID = {"splits": 4, "merge": "cluster"}
 INVARIANT = using(batch_invariant=True, causal=True)
 # The last request is padding, and the one before it is too short to share the prefix.
 SHARING = [(1, 400), (1, 301), (3, 350), (1, 700), (1, 20), (0, 0)]
@@ -98,14 +99,24 @@ CALLS = {
     ),
     "batch decode": batch(Batch, DECODES, head_scales, q="uniform", stacked=True),
     "batch stream-K": batch(Batch, DECODES, head_scales, STREAM_K, max_q_len=1),
-    "batch fixed grid": batch(Batch, [(2, 300), (2, 0), (2, 77)], batch_arguments, q="uniform"),
+    "batch fixed grid": batch(
+        Batch, [(2, 300), (2, 0), (2, 77)], batch_arguments, FIXED_GRID, q="uniform"
+    ),
+    "batch cluster grid": batch(
+        Batch,
+        [*UNEVEN, (0, 9), (5, 300)],
+        batch_arguments,
+        CLUSTER_GRID,
+        padding_tokens=1,
+        max_q_len=2,
+    ),
     "batch small": batch(Batch, MIXED, batch_arguments),
     "batch mixed": batch(Batch, MIXED, batch_arguments, STREAM_K | {"sm_count": 6}),
     "batch ragged grid": batch(
         Batch, MIXED, batch_arguments, {"schedule": "grid"}, padding_tokens=2
     ),
     "batch one launch": batch(Batch, MIXED, batch_arguments, {"sm_count": 6}, padding_tokens=2),
-    "batch rope": batch(Batch, MIXED, using(**ROPE), {"kernel": "hopper"}),
+    "batch rope": batch(Batch, PROMPTS, using(**ROPE), {"kernel": "hopper"}, kv="list"),
     "batch warp": batch(Batch, MIXED, batch_arguments, {"kernel": "warp"}, kv="list", page_size=1),
     "batch ragged": batch(Batch, MIXED, lambda p: p.masked("packed"), kv="ragged lens"),
     "batch padded": batch(Batch, [(4, 90), (4, 700)], lambda p: p.masked("tree"), kv="padded ends"),
@@ -153,8 +164,11 @@ KERNEL_PATHS = {
     "hopper masked": attention(40, 200, masked, **HOPPER),
     "prepass rope": attention(40, 100, using(**ROPE), **HOPPER),
     "prepass fp8": attention(40, 200, using(o_dtype=BF16), FP8, **HOPPER),
-    "batch decode fixed grid": batch(Batch, SHORT, batch_arguments, q="uniform"),
-    "batch decode ragged grid": batch(Batch, SHORT, batch_arguments, max_q_len=1, padding_tokens=1),
+    "batch decode fixed grid": batch(Batch, SHORT, batch_arguments, FIXED_GRID, q="uniform"),
+    "batch decode ragged grid": batch(Batch, SHORT, batch_arguments, FIXED_GRID, padding_tokens=1),
+    "batch cluster grid fp8": batch(
+        Batch, UNEVEN, using(window_left=999), CLUSTER_GRID, q="uniform", variant=FP8_KV
+    ),
     "batch ragged grid many rows": batch(Batch, LONG, plan={"schedule": "grid"}, padding_tokens=1),
     "batch decode stream-K": batch(Batch, SHORT, batch_arguments, FEW_SMS_STREAM_K, max_q_len=1),
     "batch stream-K fp8": batch(
@@ -182,9 +196,12 @@ KERNEL_PATHS = {
         Batch, SHORT, Batch.padded_between_keys, FEW_SMS_STREAM_K, max_q_len=1, kv="padded ends"
     ),
     "batch widening": batch(Batch, LONG, plan=HOPPER, variant=FP8_KV),
-    "batch prepass": batch(Batch, LONG, plan=HOPPER, variant=FP8_KV, kv="ragged"),
+    "batch prepass": batch(Batch, PROMPTS, plan=HOPPER, variant=FP8_KV, kv="ragged"),
     "hopper sparse mask": attention(140, 880, documents, **HOPPER),
     "hopper sparse mask split": attention(20, 880, documents, splits=3, **HOPPER),
+    "batch cluster grid 16 rows": batch(
+        Batch, [(5, 450), (5, 60), (5, 100)], plan=CLUSTER_GRID, heads=(4, 1), q="4-D"
+    ),
     "batch list hopper mask": batch(Batch, LONG, lambda p: p.masked("flat", 1e-4), HOPPER),
     "batch list hopper packed mask": batch(Batch, LONG, lambda p: p.masked("packed"), HOPPER),
     "batch prefix warp": batch(Batch, SHARING, shared_prefix, WARP),

@@ -79,7 +79,8 @@ def test_page_sizes(target, page_size):
 @pytest.mark.parametrize("hint", [0, 1, 2, 4, 8, 9, 150, 10**6])
 def test_max_q_len_is_only_a_hint(target, hint):
     speculative = [(1, 300), (4, 47), (2, 0), (8, 900), (0, 5), (3, 3)]
-    for requests in DECODES, speculative, MIXED:
+    # A hint that leaves tokens to no request is doubted. Among empty requests, even 1 is believed.
+    for requests in DECODES, speculative, MIXED, [(20, 300), *[(0, 0)] * 25, (1, 50)]:
         Batch(target, requests, max_q_len=hint, causal=True, padding_tokens=2).check()
 
 

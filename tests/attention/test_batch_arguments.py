@@ -130,6 +130,8 @@ BAD_VALUES_EVERYWHERE = [
     ("batch mixed", "kv_lens", 1, 10**6),
     ("batch mixed", "q_indptr", 9, 10**4),
     ("batch ragged grid", "kv_lens", 1, 10**6),
+    ("batch cluster grid", "q_indptr", 2, 0),
+    ("batch shared prefix", "kv_lens", 1, 10**6),
     ("batch one launch", "q_indptr", 2, 0),
     ("batch warp", "kv_indptr", 9, 10**6),
     ("batch ragged", "mask_indptr", 1, 10**6),

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.attention.batches import DECODES, MIXED, Batch, Capacity, Mla
+from tests.attention.batches import DECODES, MIXED, PROMPTS, Batch, Capacity, Mla
 from tests.attention.problems import ALIBI, ROPE, Variant
 from tests.support.checking import (
     E4M3,
@@ -132,9 +132,19 @@ def test_the_most_requests_that_a_block_schedules_itself(target, batch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kv, page_size", [("table", 1), ("list", 3)])
-def test_long_prompts_over_short_pages_are_gathered(target, kv, page_size):
+def test_long_prompts_over_short_pages(target, kv, page_size):
+    """The prepass may gather those of a page list."""
     for requests in [(300, 411)], [(700, 900), (1, 2000), (0, 7), (420, 420)]:
         Batch(target, requests, (32, 2), kv=kv, page_size=page_size, causal=True).check()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kv", ["list", "ragged", "padded ends"])
+def test_the_prepass_rotates_or_widens_the_keys_of_prompts(kv):
+    for form in ROPE, {"variant": Variant(F16, E4M3)}:
+        for window in -1, 20:
+            problem = Batch("hopper", PROMPTS, (16, 2), kv=kv, window_left=window, **form)
+            problem.with_nan_before_the_window().on_its_target_alone().check([{}, {"sm_count": 2}])
 
 
 @pytest.mark.gpu

@@ -6,7 +6,7 @@ They keep to variants that other tests build. --sweep-cases and --sweep-seed go 
 import pytest
 
 import flashinfer_lite
-from tests.attention.batches import KV_FORMS, MASKS, PAGED_FORMS, Batch, Mla
+from tests.attention.batches import CLUSTER_GRID, KV_FORMS, MASKS, PAGED_FORMS, Batch, Mla
 from tests.attention.draws import (
     BATCH_KERNELS,
     INDEX_TYPES,
@@ -117,7 +117,8 @@ def test_batch(draw, target, variant, position, modifiers, many_rows):
     if not p.shared_spans:  # The keys before one request's window may lie in another's.
         like_a_model(draw, p.with_garbage_pages_before_the_window())
     overrides = draw.some_of(schedule=draw.one_of("grid", "stream_k"), pairs=True)
-    p.check([{}, {"sm_count": draw.randint(1, 300)} | overrides])
+    plans = [{}, {"sm_count": draw.randint(1, 300)} | overrides]
+    p.check(plans if many_rows else [*plans, CLUSTER_GRID])
 
 
 @pytest.mark.slow

@@ -32,7 +32,7 @@ def test_the_paths_launch_every_kernel():
     source = "".join(path.read_text() for path in recipes.source_dir().rglob("*.cu*"))
     kernels = re.findall(r"__global__ void (?:__launch_bounds__\(.*?\)\s+)?(\w+)\(", source, re.S)
     assert kernels and not [kernel for kernel in kernels if not instances(kernel)], launched
-    assert instances("merge_states") == 2, launched
+    assert instances("merge_states") == instances("attention_combine_batch") == 2, launched
     for path in "RowInRegisters", "RowInCluster", "VectorLoop", "UnalignedLoop", "ScalarLoop":
         assert any("::norm<" in name and path in name for name in launched), path
     for path in "OneHeadALane", "ManyHeadsALane", "LoopOverVectors", "LoopOverElements":

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import flashinfer_lite
-from tests.attention.batches import Batch, Mla
+from tests.attention.batches import CLUSTER_GRID, UNEVEN, Batch, Mla
+from tests.attention.masks import mask_like
 from tests.attention.problems import DECODE, DEFAULT_PLANS, Attention, Variant
 from tests.support.calls import CALLS
 from tests.support.checking import assert_same_bits, bits
@@ -82,6 +83,52 @@ def test_stale_offsets_of_queries_may_be_anything(plan, keys, stale):
         as_bytes = [x.view(torch.uint8) for x in (source, offsets)]
         copy_late[(1,)](*as_bytes, source.nbytes, DELAY_NS)
         assert_same_bits(stale, problem.run(), expected)
+
+
+def check_stale(problem, plan, **stale_values):
+    """Each argument in turn holds its stale value until the previous kernel has ended."""
+    with planned(**plan):
+        expected = problem.run()
+        for name, stale in stale_values.items():
+            argument = problem.arguments[name]
+            source = argument.clone()
+            argument.copy_(stale)
+            as_bytes = [x.view(-1).view(torch.uint8) for x in (source, argument)]
+            copy_late[(1,)](*as_bytes, source.nbytes, DELAY_NS)
+            assert_same_bits(f"stale {name} of {problem}", problem.run(), expected)
+
+
+@needs_pdl
+@pytest.mark.parametrize("q", ["uniform", "ragged"])
+def test_stale_metadata_may_give_a_block_of_a_cluster_other_peers(q):
+    problem = Batch("cuda", UNEVEN, q=q, padding_tokens=int(q == "ragged"), max_q_len=2)
+    lengths, table = problem.metadata["kv_lens"], problem.metadata["block_tables"]
+    check_stale(problem, CLUSTER_GRID, kv_lens=lengths.flip(0), block_tables=table.flip(0))
+    check_stale(problem, CLUSTER_GRID, kv_lens=torch.full_like(lengths, 2100))
+    check_stale(problem, CLUSTER_GRID, kv_lens=-lengths)
+    if (
+        q == "ragged"
+    ):  # Every other request has all tokens, which is more than the grid has room for.
+        alternating = torch.arange(len(UNEVEN) + 1) % 2 * len(problem.q)
+        check_stale(problem, CLUSTER_GRID, q_indptr=alternating)
+
+
+@needs_pdl
+@pytest.mark.parametrize("plan", [{}, {"kernel": "warp"}], ids=str)
+def test_a_stale_shared_prefix_may_be_anything(plan):
+    """The requests' own keys are attended to with no PDL wait of their own."""
+    problem = Batch("cuda", [(1, 700), (1, 321), (2, 500), (1, 20)], causal=True).sharing(320)
+    stale = {name: x.flip(0) for name, x in problem.metadata.items()}
+    check_stale(problem, plan, shared_prefix_len=torch.tensor(480), **stale)
+
+
+@needs_pdl
+def test_a_stale_mask_may_have_other_tiles():
+    requests = [(150, 700), (1, 140), (40, 400)]
+    masks = [mask_like("documents", *request) for request in requests]
+    problem = Batch("cuda", requests).masked("flat", masks=masks)
+    stale = {name: x.flip(0) for name, x in problem.metadata.items()}
+    check_stale(problem, {"kernel": "hopper"}, **stale)
 
 
 @needs_pdl
