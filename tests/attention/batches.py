@@ -14,7 +14,18 @@ import torch.nn.functional as F
 import flashinfer_lite
 from flashinfer_lite import reference
 from tests.attention.problems import DEFAULT, NOT_FOR_THE_TRUTH, Attention, Variant, pack_bits
-from tests.support.checking import F16, F32, bits, describe, is_wrong, placed, poisoned, randn
+from tests.support.checking import (
+    F16,
+    F32,
+    assert_no_faults,
+    bits,
+    describe,
+    is_wrong,
+    placed,
+    poisoned,
+    randn,
+)
+from tests.support.running import capture, planned
 
 # Requests are (queries, keys). With the default group of 4, MIXED selects every size of Q tile.
 DECODES = [(1, 300), (1, 1), (1, 0), (1, 2500), (1, 17), (1, 64)]
@@ -325,6 +336,18 @@ class Batch(Attention):
             self.describe_with(kv_ends=[starts[b] + n for b, n in enumerate(self.keys)])
         slots = [b * width + starts[b] + torch.arange(n) for b, n in enumerate(self.keys)]
         return (len(self.keys), width), slots
+
+
+def check_replays(problems, **plan):
+    """Captures the first batch, and replays it on each of the others, which have its capacity."""
+    with planned(**plan):
+        problems[0].run()
+        graph, results = capture(problems[0].run)
+    for problem in problems[1:]:
+        for name, x in (problem.inputs | problem.metadata).items():
+            problems[0].arguments[name].copy_(x)
+        graph.replay()
+        assert_no_faults(problem, *problem.faults(results, *problem.expectation()))
 
 
 class Latent(Variant):

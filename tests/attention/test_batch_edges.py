@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.attention.batches import DECODES, MIXED, PROMPTS, Batch, Capacity, Mla
+from tests.attention.batches import DECODES, MIXED, PROMPTS, Batch, Capacity, Mla, check_replays
 from tests.attention.problems import ALIBI, ROPE, Variant
 from tests.support.checking import (
     E4M3,
@@ -13,7 +13,7 @@ from tests.support.checking import (
     placed,
     poisoned_scratch,
 )
-from tests.support.running import capture, planned
+from tests.support.running import planned
 
 kinds = pytest.mark.parametrize("kind", [Batch, Mla])
 # With the default heads of either kind, these numbers of queries select different Q tiles.
@@ -256,11 +256,4 @@ def test_one_graph_serves_any_lengths(target, kind, kv, q):
     if q == "ragged":
         steps += [MIXED[:6], [(0, 0)] * 5 + [(300, 4000)], [(50, 60)] * 6, [(0, 0)] * 6]
     problems = [kind(target, step, q=q, kv=kv, capacity=capacity, causal=True) for step in steps]
-    with planned(kernel=target) if target == "warp" else planned():
-        problems[0].run()
-        graph, results = capture(problems[0].run)
-    for problem in problems[1:]:
-        for name, x in (problem.inputs | problem.metadata).items():
-            problems[0].arguments[name].copy_(x)
-        graph.replay()
-        assert_no_faults(problem, *problem.faults(results, *problem.expectation()))
+    check_replays(problems, kernel="warp" if target == "warp" else None)

@@ -2,10 +2,9 @@
 
 import pytest
 
-from tests.attention.batches import CLUSTER_GRID, UNEVEN, Batch, Capacity
+from tests.attention.batches import CLUSTER_GRID, UNEVEN, Batch, Capacity, check_replays
 from tests.attention.problems import Variant
-from tests.support.checking import E4M3, F16, assert_no_faults
-from tests.support.running import capture, planned
+from tests.support.checking import E4M3, F16
 
 pytestmark = pytest.mark.gpu
 
@@ -58,11 +57,4 @@ def test_one_graph_serves_any_mix_of_splits():
     problems = [
         Batch("cuda", step, q="uniform", capacity=Capacity(7, 4096, 8192)) for step in steps
     ]
-    with planned(**CLUSTER_GRID):
-        problems[0].run()
-        graph, results = capture(problems[0].run)
-    for problem in problems[1:]:
-        for name, x in (problem.inputs | problem.metadata).items():
-            problems[0].arguments[name].copy_(x)
-        graph.replay()
-        assert_no_faults(problem, *problem.faults(results, *problem.expectation()))
+    check_replays(problems, **CLUSTER_GRID)
