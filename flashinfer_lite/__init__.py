@@ -3,7 +3,7 @@
 Importing compiles nothing and does not initialise CUDA: each kernel is built on its first use.
 """
 
-__version__ = "0.4.0"  # Before the imports, since the names of the torch operators hold it.
+__version__ = "0.5.0"  # Before the imports, since the names of the torch operators hold it.
 
 from . import flash_attn as flash_attn
 from ._stand_in import stand_in as stand_in  # Not in __all__, which lists the operators.

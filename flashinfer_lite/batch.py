@@ -73,7 +73,7 @@ def batch_attention(
         q_indptr: `[B + 1]`. Request b has the rows `q_indptr[b]:q_indptr[b + 1]` of a 3-D q.
             Without it each request has T / B rows.
         max_q_len: The largest M, a hint that saves launches when every request is short. A wrong
-            one costs time and leaves the result right.
+            one costs time and leaves the result right. One below T / B is ignored.
         block_tables: `[B, most pages]`, each request's pages. Entries past its length are ignored.
         kv_indptr: `[B + 1]` offsets into `page_indices`, or else into a ragged k.
         page_indices: The pages of all requests, one request after another.

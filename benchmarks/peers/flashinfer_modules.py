@@ -4,6 +4,7 @@ Finished libraries go to a folder that FlashInfer loads as ahead-of-time modules
 consults neither ninja nor modification times, so the folder can move between machines.
 """
 
+import ctypes
 import functools
 import importlib.util
 import os
@@ -71,6 +72,8 @@ def load() -> ModuleType:
     """Imports FlashInfer so that it runs prebuilt modules, and raises where one is missing."""
     os.environ["FLASHINFER_DISABLE_JIT"] = "1"
     os.environ["FLASHINFER_USE_CUDA_NORM"] = "1"
+    if torch.cuda.is_available():  # XQA's fp8 kernel calls the driver, and is not linked to it.
+        ctypes.CDLL("libcuda.so.1", ctypes.RTLD_GLOBAL)
     import flashinfer
 
     jit_env = flashinfer.jit.env

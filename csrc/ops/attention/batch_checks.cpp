@@ -2,17 +2,10 @@
 
 #include <algorithm>
 
+#include "ops/attention/shared_prefix/checks.h"
+
 namespace flashinfer_lite {
 namespace {
-
-constexpr int kMostRequests = 1 << 24;
-
-// `because` ends the message, and says what excludes these arguments.
-void refuse(std::initializer_list<const TensorView*> arguments, const char* because) {
-  for (const TensorView* argument : arguments) {
-    if (*argument) fail(argument->name, " is given; expected None ", because);
-  }
-}
 
 // Views that the checks make of their arguments need sizes and strides of their own.
 struct FourAxes {
@@ -205,6 +198,7 @@ void check_queries(const BatchArguments& in, const TensorView& q, BatchProblem& 
   const int most_tokens = int(min_of<int64_t>(in.max_q_len.value_or(0), params.q_len));
   const bool is_plausible = in.max_q_len && int64_t{most_tokens} * batch.size >= params.q_len;
   problem.knows_q_len = !in.q_indptr || is_plausible;
+  problem.doubts_hint = in.max_q_len && !problem.knows_q_len;
   problem.expected_q_len = !in.q_indptr   ? batch.request_tokens
                            : is_plausible ? most_tokens
                                           : params.q_len;
@@ -266,61 +260,6 @@ void describe_transposed_lse(const TensorView& q, AttentionParams& params) {
   const int64_t tokens = clamp_to<int64_t>(q.sizes[q.rank() - 3], 1, kMaxExtent);
   params.has_natural_transposed_lse = true;
   params.transposed_lse = {FastDivisor(params.query_heads), FastDivisor(int(tokens))};
-}
-
-// A shared level does not know its queries' positions, and its keys are split from the others.
-bool may_share_keys(const BatchProblem& problem) {
-  const BatchParams& params = problem.params;
-  return params.window_left < 0 && !params.alibi_heads && !problem.variant.rope &&
-         !params.mask.data && !params.is_batch_invariant && !params.has_natural_transposed_lse &&
-         params.batch.q_gap == 0 &&
-         params.batch.pages.entry_slots == params.batch.pages.size.value() &&
-         !params.batch.sums_kv_lens;
-}
-
-void check_shared_prefix_len(const TensorView& length, bool is_paged, BatchProblem& problem) {
-  // Requests with so many rows gain nothing from each other's.
-  constexpr int kManyRows = 64;
-  if (!is_paged) refuse({&length}, "unless k and v are paged");
-  if (length.elements() != 1) {
-    fail("shared_prefix_len has shape ", length.sizes, "; expected one element");
-  }
-  const Indices checked = check_indices(length);
-  const BatchParams& params = problem.params;
-  if (may_share_keys(problem) && params.batch.size > 1 && params.kv_capacity > 0 &&
-      rows_of(params, {params.q_len}) < int64_t{kManyRows} * params.batch.size) {
-    problem.shared_prefix_len = checked;
-  }
-}
-
-void check_shared_level(const BatchAttentionArguments& in, BatchProblem& problem) {
-  const SharedLevel& level = in.shared_level;
-  refuse({&in.shared_prefix_len}, "with a shared level");
-  if (!level.prefix_q_indptr || !level.prefix_kv_indptr || !level.prefix_page_indices ||
-      !level.prefix_last_page_len) {
-    fail("a shared level lacks some of its four tensors; expected all or none");
-  }
-  const bool is_paged = in.requests.block_tables || in.requests.page_indices;
-  if (!is_paged || in.q.rank() != 3 || in.options.window_left >= 0 || !may_share_keys(problem)) {
-    fail(
-        "a shared level is given; expected paged k and v, a 3-D q, and no window, ALiBi, RoPE, "
-        "mask or batch_invariant");
-  }
-  const Indices kv_indptr = check_indptr(level.prefix_kv_indptr).offsets;
-  const int64_t groups = level.prefix_kv_indptr.sizes[0] - 1;
-  check_rank(level.prefix_page_indices, 1, "[pages]");
-  const int64_t pages = level.prefix_page_indices.sizes[0];
-  if (groups > kMostRequests || pages >= kMaxExtent) {
-    fail("a shared level has ", groups, " groups and ", pages,
-         " pages; expected 2^24 at most and fewer than 2^30");
-  }
-  const SharedLevelLists lists{int(groups),
-                               int(pages),
-                               check_indices(level.prefix_q_indptr, groups + 1),
-                               kv_indptr,
-                               check_indices(level.prefix_page_indices),
-                               check_indices(level.prefix_last_page_len, groups)};
-  if (groups > 0 && pages > 0) problem.level_lists = lists;
 }
 
 // The last step of both operators' checks.
@@ -385,13 +324,7 @@ BatchProblem check_batch(const BatchAttentionArguments& in) {
   multiply_by(params.value_scale, in.v_scale, 0, params.kv_heads);
   check_common(in.common, in.q.dtype, in.o_dtype, params);
   problem.variant.padding = in.kv_pad_counts && !problem.variant.modifiers;
-  if (const SharedLevel& level = in.shared_level; level.prefix_q_indptr || level.prefix_kv_indptr ||
-                                                  level.prefix_page_indices ||
-                                                  level.prefix_last_page_len) {
-    check_shared_level(in, problem);
-  } else if (in.shared_prefix_len) {
-    check_shared_prefix_len(in.shared_prefix_len, is_paged, problem);
-  }
+  check_shared_keys(in, problem);
   finish(in.requests, problem);
   return problem;
 }

@@ -61,7 +61,14 @@ int divide_work(LinearParams& params, bool is_aligned, const Gpu& gpu) {
   constexpr int kTileSizes = std::size(kLinearTiles);
   const int gated = params.is_gated, input_rows = params.rows + 1;  // With the norm's weight.
   params.block_outputs = max_of(ceil_div(params.width, gpu.sm_count), kLinearTiles[0] >> gated);
-  const int room = (gpu.shared_memory - 1024) / (kLinearWarps * kStageRowBytes);  // In rows.
+  // A small weight can wait in L2. Its block then leaves half of the SM to the next projection,
+  // which would otherwise start too late to hide the read of its own.
+  params.prefetches_rest = params.has_constant_weight && is_aligned && gpu.has_pdl() &&
+                           gpu.shared_memory > 2 * kSmallestSharedMemory && params.rows <= 16 &&
+                           (2 * int64_t{params.depth} * params.width << gated) <=
+                               (getenv("HALF") ? atoi(getenv("HALF")) : 0) << 20;
+  const int shared_bytes = (gpu.shared_memory >> params.prefetches_rest) - 1024;
+  const int room = shared_bytes / (kLinearWarps * kStageRowBytes);  // In rows.
   const int largest =
       is_aligned ? kLinearTiles[max_of(first_from(kLinearTiles, room / 2 - input_rows + 1) - 1, 0)]
                  : kStridedTileRows;

@@ -56,10 +56,10 @@ struct Prefetch {
     }
   }
 
-  // Q, and as many of the first keys as the planner has asked for.
-  static FIL_DEVICE void q_and_first_keys(const Params& params, const Work& work) {
+  // Q, and as many of the first keys as the planner has asked for, `parts` times over.
+  static FIL_DEVICE void q_and_first_keys(const Params& params, const Work& work, int parts = 1) {
     queries(params, work);
-    keys(params, work, {0, work.keys.any.begin + params.schedule.prefetch_keys});
+    keys(params, work, {0, work.keys.any.begin + parts * params.schedule.prefetch_keys});
   }
 
   // With small pages, each KV tile's entries would otherwise cost a DRAM latency of their own.

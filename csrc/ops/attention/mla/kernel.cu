@@ -26,7 +26,7 @@ constexpr int kLatentBytes = 2 * kMlaLatentDim, kTailBytes = 2 * kMlaTailDim;
 constexpr int kRowBytes = kLatentBytes + kTailBytes;
 constexpr int kHalves = 2, kHalfColumns = kMlaLatentDim / kHalves;
 constexpr int kWarps = kWarpgroupSize / kWarpSize, kSteps = kTileKeys / 16;
-constexpr int kProducerRegisters = 72, kSoftmaxRegisters = 88, kPvRegisters = 176;
+constexpr int kProducerRegisters = 64, kSoftmaxRegisters = 96, kPvRegisters = 176;
 constexpr int kHalfBytes = kLatentBytes / kHalves, kSchedulingWarps = 2;
 
 // Shared memory has room for only two stages, so the pace is set by one stage's round trip: load,

@@ -89,7 +89,9 @@ void for_each_candidate(const Workload& workload, const Gpu& gpu, const PlanOver
     const Kernel few_rows = warp_kernel(variant, min_of(rows, kFewRows), gpu);
     if (workload.is_batch()) add(few_rows, kStreamK);
     // Only stream-K can run beside a shared level.
-    if (workload.has_shared_level && rows <= 2 * kFewRows && overrides == PlanOverrides{}) return;
+    const bool has_few_rows =
+        workload.knows_most_tokens ? rows <= 2 * kFewRows : workload.tokens <= workload.requests;
+    if (workload.has_shared_level && has_few_rows && overrides == PlanOverrides{}) return;
     add(few_rows, kFixedGrid);
     if (workload.is_batch() && gpu.has_clusters()) add(few_rows, kClusterGrid);
     const int fewest_rows = workload.is_batch() ? kFewRows / 2 : kFewRows;
@@ -113,8 +115,7 @@ void for_each_candidate(const Workload& workload, const Gpu& gpu, const PlanOver
 
 // How far a candidate is from what the overrides ask for. The kernel counts most.
 int distance(const Choice& choice, const Workload& workload, const PlanOverrides& overrides) {
-  const bool is_warp = choice.kernel.is_warp(),
-             is_grid = choice.schedule == kFixedGrid || choice.schedule == kClusterGrid;
+  const bool is_warp = choice.kernel.is_warp(), is_grid = choice.is_grid();
   const bool has_few_rows = workload.most_rows() <= (workload.is_batch() ? 2 : 1) * kFewRows;
   const bool wants_warp = overrides.kernel == KernelChoice::kWarp;
   const bool wrong_kernel =
@@ -139,8 +140,10 @@ Choice best_candidate(const Workload& workload, const Gpu& gpu, const PlanOverri
   std::optional<Choice> best;
   std::pair<int, float> least;
   for_each_candidate(workload, gpu, overrides, [&](const Choice& choice) {
-    const std::optional<float> cost = estimator.cost_of(choice);
+    std::optional<float> cost = estimator.cost_of(choice);
     if (!cost) return;
+    // If most tokens are padding, a grid that is sized for them leaves long keys to few blocks.
+    if (workload.doubts_hint && choice.is_grid()) cost = kInfinity;
     const std::pair rank{distance(choice, workload, overrides), *cost};
     if (!best || rank < least) best = choice, least = rank;
   });
@@ -172,6 +175,7 @@ Workload::Workload(const BatchProblem& problem) : Workload(problem.variant, prob
   most_tokens = problem.expected_q_len;
   most_keys = problem.expected_kv_len;
   knows_most_tokens = problem.knows_q_len;
+  doubts_hint = problem.doubts_hint;
   has_q_indptr = bool(batch.q_indptr);
   has_kv_indptr = batch.has_kv_indptr;
   page_size = batch.pages.table ? batch.pages.size.value() : 0;

@@ -24,6 +24,10 @@ struct Choice {
   int tile_rows;
   // Beside a work list, a second kernel takes the requests with few rows by stream-K.
   bool separates_decodes = false;
+
+  bool is_grid() const {
+    return schedule == ScheduleKind::kFixedGrid || schedule == ScheduleKind::kClusterGrid;
+  }
 };
 
 enum class KernelChoice { kAny, kWarp, kHopper };
@@ -53,7 +57,7 @@ struct Workload {
   bool knows_most_tokens = true, has_q_indptr = false, has_kv_indptr = false;
   int page_size = 0;     // 0 without a page table.
   int64_t prepass_keys;  // How many the prepass needs room for.
-  bool is_invariant = false;
+  bool doubts_hint = false, is_invariant = false;
   bool has_bias = false;        // A soft cap or ALiBi.
   bool may_list_tiles = false;  // It has a custom mask that tile lists can describe.
   bool is_shared_level = false, has_shared_level = false;

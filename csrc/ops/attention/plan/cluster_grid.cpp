@@ -24,7 +24,8 @@ std::optional<ClusterGrid> cluster_grid(const Workload& workload, const Kernel& 
   const int long_request_sms = gpu.sm_count * kSaturatingShare / min_of(workload.requests, 2);
   const int useful =
       std::min({ceil_div(long_request_sms, request_blocks),
-                ceil_div(work->longest_keys, kFewestClusterSplitKeys), gpu.largest_cluster()});
+                ceil_div(work->longest_keys, kFewestClusterSplitKeys), gpu.largest_cluster(),
+                tiles * slices > kMostTilesInLargeClusters ? kSmallCluster : kLargestCluster});
   if (useful < 2) return {};
   const int cluster = int(std::bit_ceil(unsigned(useful)));
   const float largest_share = kLargestFairParts * slices / gpu.sm_count;

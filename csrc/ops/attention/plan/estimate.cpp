@@ -46,11 +46,14 @@ struct Estimator::Machine {
 Estimator::Estimator(const Workload& workload, const Gpu& gpu) : workload_(workload), gpu_(gpu) {
   const float all_tokens = workload.tokens, most_keys = workload.most_keys;
   const float requests = max_of(workload.requests, 1), others = requests - 1;
-  // A page list or a ragged K bounds the sum of the lengths. A block table says next to nothing.
-  const float context = workload.page_size == 0 && !workload.has_kv_indptr ? most_keys
-                        : workload.has_kv_indptr
-                            ? max_of(workload.kv_capacity - all_tokens, 0.0f) / requests
-                            : kUsualContextKeys;
+  // A ragged K or a page list tells the sum of the lengths, unless the list is so long that it must
+  // be a graph's buffer for any step. A block table says next to nothing.
+  float context = workload.has_kv_indptr
+                      ? max_of(workload.kv_capacity - all_tokens, 0.0f) / requests
+                      : most_keys;
+  if (workload.page_size > 0 && (!workload.has_kv_indptr || context > kLongContextKeys)) {
+    context = kUsualContextKeys;
+  }
   const auto fill = [&](Scenario& scenario, float tokens, float first_keys, float other_context) {
     const float other_tokens = min_of((all_tokens - tokens) / max_of(others, 1.0f), tokens);
     scenario[0] = {1, tokens, min_of(first_keys, most_keys)};
@@ -60,7 +63,14 @@ Estimator::Estimator(const Workload& workload, const Gpu& gpu) : workload_(workl
   const float even_tokens =
       workload.knows_most_tokens ? most_tokens : max_of(round_up(all_tokens / requests), 1.0f);
   fill(even_, even_tokens, even_tokens + context, context);
-  fill(skewed_, most_tokens, most_keys, 0);
+  // Requests that pad a batch, or its decodes, must not make its prompts look short.
+  if (workload.knows_most_tokens && most_tokens > 1 && all_tokens > most_tokens + others) {
+    const float full = min_of((all_tokens - requests) / (most_tokens - 1), requests);
+    even_[0].count = full;
+    even_[1] = {requests - full, 1, min_of(1 + context, most_keys)};
+  }
+  const float longest_keys = workload.page_size > 0 ? most_tokens + kLongContextKeys : most_keys;
+  fill(skewed_, most_tokens, longest_keys, 0);
 }
 
 std::optional<float> Estimator::cost_of(const Choice& choice) const {
@@ -103,10 +113,12 @@ std::optional<float> Estimator::cost_of(const Choice& choice) const {
   cost.start_us += combines * kCombineUs;
   if (!workload_.is_batch()) return microseconds(choice, machine, skewed_);
   cost.start_us += choice.schedule == kWorkList ? kWorkListUs : kMetadataUs;
-  if (choice.schedule == kWorkList && kernel.is_warp()) cost.start_us += kPrepassUs;
+  if (choice.schedule == kWorkList && kernel.is_warp()) cost.start_us += kListKernelUs;
+  if (choice.separates_decodes) cost.start_us += kSecondKernelUs;
   // Where no candidate can split one long request, that would only favour the smallest tile.
   if (workload_.is_invariant) return microseconds(choice, machine, even_);
-  return microseconds(choice, machine, even_) * microseconds(choice, machine, skewed_);
+  return microseconds(choice, machine, even_) *
+         std::pow(microseconds(choice, machine, skewed_), kSkewWeight);
 }
 
 // The time is that of the SMs or that of DRAM, whichever is longer. The SMs take as long as their
@@ -116,7 +128,12 @@ float Estimator::microseconds(const Choice& choice, const Machine& machine,
   const KernelCost& cost = machine.cost;
   const float group = workload_.group, tile_tokens = choice.tile_rows / group;
   // Tiles with few rows wait on memory, also where another tile has the same keys in flight.
-  const bool rereads = choice.schedule != kStreamK && choice.tile_rows <= kFewRows;
+  // Stream-K runs two of them side by side, and reads the keys again for any more.
+  const bool takes_passes = choice.schedule == kStreamK && workload_.most_rows() > 2 * kFewRows;
+  const float reread_share = takes_passes ? 1
+                             : choice.schedule != kStreamK && choice.tile_rows <= kFewRows
+                                 ? kRereadShare
+                                 : 0;
   float items = 0, keys_us = 0, longest_keys = 1, bytes = 0, prepass_bytes = 0;
   for (const auto [count, tokens, keys] : batch) {
     // The keys that the request's first and last tiles see.
@@ -131,9 +148,8 @@ float Estimator::microseconds(const Choice& choice, const Machine& machine,
     items += own_items;
     keys_us += own_items * (first + last) / 2 * (is_separate ? kStreamKCost : cost).key_ns * 1e-3f;
     if (count > 0) longest_keys = max_of(longest_keys, last);
-    const float reread_keys =
-        rereads ? max_of(own_items * (first + last) / 2 - read_keys, 0.0f) : 0;
-    bytes += (read_keys + kRereadShare * reread_keys) * key_bytes(choice.kernel.variant);
+    const float reread_keys = max_of(own_items * (first + last) / 2 - read_keys, 0.0f);
+    bytes += (read_keys + reread_share * reread_keys) * key_bytes(choice.kernel.variant);
     if (!is_separate) prepass_bytes += read_keys * machine.prepass_bytes;
   }
 

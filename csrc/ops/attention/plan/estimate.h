@@ -1,7 +1,6 @@
 // How long a candidate would take. The host knows only bounds on a batch's lengths, so it times two
-// batches within them: an even one, and a skewed one in which one request has all the keys it
-// could. The cost is the product of the two times, so a candidate that is 30% faster on one batch
-// may be up to 30% slower on the other.
+// batches within them: an even one, and a skewed one in which one request has a long context. The
+// cost is a weighted geometric mean of the two times.
 #pragma once
 
 #include "ops/attention/plan/choice.h"

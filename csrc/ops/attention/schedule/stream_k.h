@@ -55,6 +55,7 @@ class RangeCuts {
     rest_ = total_ - whole_ * count_;
   }
 
+  FIL_HOST_DEVICE uint32_t count() const { return count_; }
   FIL_HOST_DEVICE uint32_t length() const { return whole_; }
 
   // Ranges past the last are empty.

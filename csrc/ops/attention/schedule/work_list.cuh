@@ -2,6 +2,7 @@
 // no more.
 #pragma once
 
+#include "base/elements.cuh"
 #include "ops/attention/schedule/work_list.h"
 #include "ptx/global_memory.cuh"
 #include "ptx/mbarrier.cuh"
@@ -42,7 +43,7 @@ class ListBuilder {
     if (index < count) candidates_[index] = own;
     sync();
     int rank = 0;
-#pragma unroll 2
+#pragma unroll 4
     for (int place = warp_uniform(index) < count ? count - 1 : -1; place >= 0; --place) {
       const Candidate other = candidates_[place];
       // A request goes behind the longer ones, and behind equally long ones of a lower index.
@@ -51,7 +52,10 @@ class ListBuilder {
       entry.first_item += other.items;
       entry.first_split_item += other.split_items;
     }
-    if (index < count) list.entries()[first + rank] = entry;
+    // An assignment of the struct would be compiled to stores of single bytes.
+    using Words = Vector<uint4, sizeof(ListEntry) / sizeof(uint4)>;
+    if (index < count)
+      reinterpret_cast<Words*>(list.entries())[first + rank] = bits_as<Words>(entry);
     if (index < count && rank == count - 1) {
       list.items = entry.first_item + own.items;
       list.split_items = entry.first_split_item + own.split_items;

@@ -92,7 +92,6 @@ FIL_DEVICE void attend_grid(const Params& params, uint32_t shared) {
         block.kv().start();
       }
     } else {
-      pdl_launch_dependents();  // The blocks that have work still hold the next kernel back.
       wait();
     }
     if (is_speculative && __any_sync(kAllLanes, grid.reload() | pages_differ)) {
@@ -138,7 +137,11 @@ FIL_DEVICE void attend_stream_k(const Params& params, uint32_t shared) {
     }
     const Work& work = schedule.works[index];
     const int count = warp_uniform(schedule.count);
-    if (phase == kSpeculating && kHopperOrLater) Prefetcher::q_and_first_keys(params, work);
+    if (phase == kSpeculating && kHopperOrLater) {
+      // A short batch leaves ranges empty, and the others may prefetch in their place.
+      const int parts = small_quotient(params.batch.stream_k.ranges, schedule.state.cuts.count());
+      Prefetcher::q_and_first_keys(params, work, parts);
+    }
     const Queries queries(params, work, shared);
     if (count > 0) block.set_rows(work);
     Prefetcher::page_table(params, work);

@@ -46,7 +46,9 @@ class BatchStart {
         Prefetch<kKey, kThreads>::q_and_first_keys(params_, first.work);
       pdl_wait();
       const Request verified = own_request();
-      trap_unless(verified.q_len != kBadRequest || batch.has_combine_kernel, params_);
+      // Bad offsets can make requests overlap, and a shared level's scratch has no room for that.
+      const bool is_reported_later = batch.has_combine_kernel && !batch.is_shared_level;
+      trap_unless(verified.q_len != kBadRequest || is_reported_later, params_);
       if (!warp_uniform(NamedBarrier{kListBarrier, kThreads}.any(verified != request))) break;
       request = verified;
     }

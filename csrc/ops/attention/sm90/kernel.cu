@@ -16,12 +16,14 @@ namespace {
 // Every thread starts with 168 registers, or 128 with four warpgroups, and setmaxnreg then moves
 // some to the consumers. The producers keep what O, S and P can spare, since loading short pages
 // needs many registers.
-constexpr int kTileRegisters = kVRowBytes / 4 + kTileKeys * 3 / 4 + (kVariant.modifiers ? 16 : 0);
-constexpr int kWidenerRegisters = 40;
-constexpr int kConsumerRegisters = kWidensV ? clamp_to(round_up(kTileRegisters + 40, 8), 192, 208)
-                                   : kTileRegisters > 184              ? 240
-                                   : kBatched && kTileRegisters <= 160 ? 216
-                                                                       : 232;
+constexpr int consumer_registers() {
+  const int tiles = kVRowBytes / 4 + kTileKeys * 3 / 4 + (kVariant.modifiers ? 16 : 0);
+  const int least = round_up(tiles + 40, 8);
+  if (kWidensV) return clamp_to(least, 192, 208);
+  if (tiles > 184) return 240;
+  return kBatched && !kVariant.modifiers ? max_of(least, 208) : 232;
+}
+constexpr int kConsumerRegisters = consumer_registers(), kWidenerRegisters = 40;
 constexpr int kProducerRegisters =
     (kWidensV ? 4 * 128 - kWidenerRegisters : 3 * 168) - kHopperConsumers * kConsumerRegisters;
 

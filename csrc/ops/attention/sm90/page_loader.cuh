@@ -65,28 +65,31 @@ class PageLoader {
   FIL_DEVICE void load_by_tma(const Work& work, int first_key, int count, AfterTile after_tile) {
     constexpr int kHalfWarp = kWarpSize / 2;
     // Fewer rows are bound by DRAM, where more in flight only costs it its locality.
-    const int lead = lane_id() >= kHalfWarp && params_.schedule.prefetches_next_tile &&
-                     work.tile.rows >= kConsumerRows;  // In tiles.
-    const int box_start = (lane_id() - lead * kHalfWarp) * params_.schedule.box_keys,
+    const bool prefetches =
+        params_.schedule.prefetches_next_tile && warp_uniform(work.tile.rows) >= kConsumerRows;
+    const auto lead = [&]() -> int {
+      return prefetches ? no_hoist(lane_id()) / kHalfWarp : 0;
+    };  // In tiles.
+    const int box_start = (lane_id() - lead() * kHalfWarp) * params_.schedule.box_keys,
               row = rank_ * (kKeys / 2) + box_start;
     const bool has_box = box_start * blocks_ < kKeys;
     const Indices table = table_of(pages(), work.request).only_if(has_box);
     const KeyPlace origin = origin_of(pages(), work.request);
     const int head = work.tile.kv_head;
-    int key = first_key + lead * kKeys + row;
-    KeyPlace place = place_of(pages(), table.only_if(count > lead), key);
+    int key = first_key + lead() * kKeys + row;
+    KeyPlace place = place_of(pages(), table.only_if(count > lead()), key);
     FIL_ROLLED
     while (count-- > 0) {
       // TMA reads zeros from a page outside the tensor, so the other loaders need no check.
       if (kValidates) trap_unless(holds(pages(), place), params_, work.request);
       const BoxOrigin from{int(origin.page.low + place.page.low), head, origin.slot + place.slot,
                            tensor_.first_column};
-      place = place_of(pages(), table.only_if(count > lead), key += kKeys);
+      place = place_of(pages(), table.only_if(count > lead()), key += kKeys);
       ring_.fill_by_tma([&] {
-        if (has_box && lead == 0) ring_.load_box(tensor_.map, row, from, blocks_);
+        if (has_box && lead() == 0) ring_.load_box(tensor_.map, row, from, blocks_);
         __syncwarp();
       });
-      if (has_box && lead > 0 && count >= lead) Ring::prefetch_box(tensor_.map, from);
+      if (has_box && lead() > 0 && count >= lead()) Ring::prefetch_box(tensor_.map, from);
       __syncwarp();
       after_tile();
     }

@@ -80,10 +80,11 @@ FIL_HOST_DEVICE constexpr HopperTiling hopper_tiling(AttentionVariant variant) {
   // bottleneck, and more keys in a tile amortise its fixed cost.
   const bool is_plain = !variant.modifiers && !variant.skips_tiles;
   const bool is_cheap = tiling.qk_bytes == kPanelBytes && is_plain;
-  tiling.tile_keys = variant.v_dim() > 128  ? (is_plain ? 80 : 64)
-                     : !is_cheap            ? 128
-                     : variant.v_dim() > 64 ? 160
-                                            : 192;
+  // A batch's producers need more registers, to load short pages.
+  tiling.tile_keys = variant.v_dim() > 128 ? (is_plain && !variant.batched ? 80 : 64)
+                     : !is_cheap           ? 128
+                     : variant.v_dim() > 64 || variant.batched ? 160
+                                                               : 192;
   // A fourth warpgroup leaves the consumers fewer registers, and fp8 stages leave less memory.
   if (variant.widens) {
     tiling.tile_keys = variant.v_dim() > 128 ? 48 : is_plain ? 128 : 96;
