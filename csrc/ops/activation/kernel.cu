@@ -45,8 +45,7 @@ static __global__ void __launch_bounds__(kActivationThreads)
       prefetch_l2(places[i].up);
     }
   }
-  pdl_wait();
-  pdl_launch_dependents();
+  pdl_launch_dependents_and_wait();
 
   Elements gates[kVectors], ups[kVectors];
   FIL_UNROLL
