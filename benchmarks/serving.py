@@ -52,7 +52,7 @@ BENCHMARKS = [
     Benchmark(
         "serving_steps",
         "Random serving steps",
-        {"seed": [0], "step": range(50)},
+        {"seed": [11], "step": range(50)},  # The planner was fitted on seeds 0 to 8.
         random_step,
         describe=steps.draw,
     ),
