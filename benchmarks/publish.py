@@ -45,6 +45,7 @@ def render(measured: report.Measured) -> dict[str, str]:
     setups = dict.fromkeys(_setup(cell) for _, cells in measured for cell in cells)
     parts = {
         "summary": report.summary([pair for pair in compared if pair[0].measure != "build"]),
+        "others": report.our_others(measured),
         "setup": "\n\n".join(setups),
         "losses": report.losses(measured) or "None in these results.",
         "failures": report.failures(measured) or "None in these results.",
