@@ -1,5 +1,5 @@
-// Programmatic dependent launch (PDL), on sm90 and later. A kernel starts while earlier kernels
-// of its stream still run, and may still be writing its inputs. pdl_wait(), "the PDL wait",
+// Programmatic dependent launch (PDL), on sm90 and later. A kernel starts while the previous kernel
+// of its stream still runs, and may still be writing its inputs. pdl_wait(), "the PDL wait",
 // returns once those writes are visible. Kernels use the time before it by this protocol:
 //
 // 1. Speculate. Read device metadata (lengths, offsets, page numbers, scales) with volatile loads,
@@ -27,14 +27,6 @@ FIL_DEVICE void pdl_wait() {
 // inputs at once.
 FIL_DEVICE void pdl_launch_dependents() {
   if constexpr (kHopperOrLater) asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
-}
-
-// The PDL wait of a short kernel that is a whole call. It first lets the next kernel start, so that
-// a chain of such kernels, and the matrix product after it, are all launched while the first waits.
-// The next kernel's own wait still covers the earlier ones, since this one cannot end before them.
-FIL_DEVICE void pdl_launch_dependents_and_wait() {
-  pdl_launch_dependents();
-  pdl_wait();
 }
 
 template <int kBytes = 1>

@@ -45,7 +45,8 @@ static __global__ void __launch_bounds__(kActivationThreads)
       prefetch_l2(places[i].up);
     }
   }
-  pdl_launch_dependents_and_wait();
+  pdl_wait();
+  pdl_launch_dependents();
 
   Elements gates[kVectors], ups[kVectors];
   FIL_UNROLL

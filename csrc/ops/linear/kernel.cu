@@ -166,10 +166,6 @@ static __global__ void __launch_bounds__(kLinearThreads, kMostRows <= 16 ? 2 : 1
 
   if (params.has_constant_weight) {
     for_first_stages([&](uint32_t stage) { loader.load_weight(stage, loading); });
-    FIL_ROLLED
-    for (; params.prefetches_rest && !loading.is_at_end(); loading.advance(params)) {
-      loader.template load_weight<true>(first_stage, loading);
-    }
   } else if (kHopperOrLater) {
     for_first_stages([&](uint32_t stage) { loader.template load_weight<true>(stage, loading); });
   }

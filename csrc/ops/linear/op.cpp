@@ -61,14 +61,7 @@ int divide_work(LinearParams& params, bool is_aligned, const Gpu& gpu) {
   constexpr int kTileSizes = std::size(kLinearTiles);
   const int gated = params.is_gated, input_rows = params.rows + 1;  // With the norm's weight.
   params.block_outputs = max_of(ceil_div(params.width, gpu.sm_count), kLinearTiles[0] >> gated);
-  // A small weight can wait in L2. Its block then leaves half of the SM to the next projection,
-  // which would otherwise start too late to hide the read of its own.
-  constexpr int kSmallWeightBytes = 7 << 20;  // Larger ones lost more than they gained, on an H100.
-  const bool two_blocks_fit = params.rows <= 16 && gpu.shared_memory > 2 * kSmallestSharedMemory;
-  params.prefetches_rest = params.has_constant_weight && is_aligned && two_blocks_fit &&
-                           (2 * int64_t{params.depth} * params.width << gated) <= kSmallWeightBytes;
-  const int shared_bytes = (gpu.shared_memory >> params.prefetches_rest) - 1024;
-  const int room = shared_bytes / (kLinearWarps * kStageRowBytes);  // In rows.
+  const int room = (gpu.shared_memory - 1024) / (kLinearWarps * kStageRowBytes);  // In rows.
   const int largest =
       is_aligned ? kLinearTiles[max_of(first_from(kLinearTiles, room / 2 - input_rows + 1) - 1, 0)]
                  : kStridedTileRows;

@@ -28,7 +28,6 @@ struct LinearParams {
   int stages = 0;
   int stage_bytes = 0;  // A warp's: the tile of the weight, the input, and the norm's weight.
   bool is_gated = false, has_constant_weight = false;
-  bool prefetches_rest = false;  // What the first stages leave of the weight goes to L2 at once.
   Activation activation = Activation::kSilu;
   float eps = 0;
   const void* weight = nullptr;

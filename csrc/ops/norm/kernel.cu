@@ -164,7 +164,8 @@ static __global__ void __launch_bounds__(kMostNormThreads)
     if (own_row == 0 && kLayer) prefetch(bias);
   }
   const RowSum<kCluster && kHopperOrLater> sum_over_row;
-  pdl_launch_dependents_and_wait();
+  pdl_wait();
+  pdl_launch_dependents();
 
   struct {
     typename Row<kInput, kWidth>::Elements input, residual;

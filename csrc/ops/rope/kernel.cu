@@ -189,6 +189,11 @@ static __global__ void __launch_bounds__(kRopeThreads, Path::kLoops ? 4 : kBlock
   const auto norm_factor = [&](float squares) {
     return rsqrtf(fmaf(sum_over_lanes(squares, lanes), fast_reciprocal(operand.width), params.eps));
   };
+  if (Path::kSpeculates && params.releases_early) pdl_launch_dependents();
+  const auto wait = [] {
+    pdl_wait();
+    pdl_launch_dependents();
+  };
   float factor;
   const auto process = [&](const Piece<kWidth>& piece) {
     const Heads<kInput, kWidth> in(operand.in, token, first_head, piece.column);
@@ -196,7 +201,7 @@ static __global__ void __launch_bounds__(kRopeThreads, Path::kLoops ? 4 : kBlock
     const Heads<kInput, kWidth> out(operand.out, token, first_head, piece.column);
     Heads<kCache, kWidth> cache(operand.cache, 0, first_head, piece.column);
     if constexpr (kRotates) angles.choose(piece.pairs(params.interleave));
-    if (!Path::kLoops) pdl_launch_dependents_and_wait();
+    if (!Path::kLoops) wait();
 
     // Every load is issued before any of them is waited for.
     Packed<kInput, kWidth> elements[kHeads][2];
@@ -264,7 +269,7 @@ static __global__ void __launch_bounds__(kRopeThreads, Path::kLoops ? 4 : kBlock
   };
 
   if constexpr (Path::kLoops) {
-    pdl_launch_dependents_and_wait();
+    wait();
     if constexpr (kNormalises) {
       const Heads<kInput, kWidth> in(operand.in, token, first_head, 0);
       factor = norm_factor(lane_squares(operand, in, lane, lanes));

@@ -67,6 +67,7 @@ void append_by_slots(const TensorView& q, const TensorView& k, const SlotArgumen
   rope.store_in(kV, in.v_cache, in.kv_layout, false);
   rope.scale_by(kK, in.k_scale);
   rope.scale_by(kV, in.v_scale);
+  rope.params.releases_early = true;
   rope.params.slots = check_indices(in.slots, rope.params.tokens);
   rope.run(call);
 }

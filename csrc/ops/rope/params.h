@@ -57,6 +57,9 @@ struct RopeParams {
   int tokens_ahead = 0;  // A large grid prefetches for the token this much later.
   FastDivisor groups_per_token;
   bool interleave = false;
+  // With few tokens, the next kernel may start before this one's PDL wait. After rope_append that
+  // is attention, whose set-up takes longer than this whole kernel.
+  bool releases_early = false;
   float eps = 0;
   Indices positions;  // For each token or, with `indptr`, for each request's first token.
   RopeTable table;

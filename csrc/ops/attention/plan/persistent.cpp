@@ -15,10 +15,10 @@ bool can_prefetch(const Schedule& schedule, int tile_keys) {
   return schedule.box_keys * (kWarpSize / 2) >= tile_keys;
 }
 
-// What stream-K must know of a kernel's blocks. The last four are in keys.
+// What stream-K must know of a kernel's blocks. The last five are in keys.
 struct StreamKBlocks {
   int tile_rows, slices, blocks_per_sm;
-  int granule, start_cost, shortest_range, longest_uncut;
+  int granule, start_cost, lone_start_cost, shortest_range, longest_uncut;
 };
 
 // `rows` is what a request is expected to have. Returns the schedule of `stream_k_tasks` blocks.
@@ -53,6 +53,10 @@ Schedule plan_ranges(const Planner& planner, const StreamKBlocks& blocks, int ro
   stream_k.ranges = int(clamp_to<int64_t>(
       min_of<int64_t>(resident / range_blocks, most_cost() >> stream_k.shortest_range_log2), 1,
       kMostRanges));
+  // With few requests, the whole cost of their starts would make the ranges' keys uneven. A part of
+  // it still keeps short requests in ranges of their own.
+  if (2 * fewest_passes <= stream_k.ranges)
+    stream_k.start_cost = in_granules(blocks.lone_start_cost);
   params.batch.stream_k_tasks = stream_k.ranges * range_blocks;
   return {.tile_rows = blocks.tile_rows,
           .prefetch_keys = kPrefetchBytes / key_bytes(planner.workload.variant) /
@@ -71,6 +75,7 @@ Launch plan_warp_ranges(const Planner& planner, const Kernel& kernel, int rows, 
                           .blocks_per_sm = tiling.resident_blocks(gpu.shared_memory),
                           .granule = tiling.tile_keys,
                           .start_cost = 3 * step_keys,
+                          .lone_start_cost = step_keys,
                           .shortest_range = step_keys,
                           .longest_uncut = 3 * step_keys},
                          rows, params);
@@ -97,14 +102,12 @@ Launch plan_mla_ranges(const Planner& planner, BatchParams& params) {
                                  .blocks_per_sm = 1,
                                  .granule = kMlaTileKeys,
                                  .start_cost = (2 + many) * kMlaTileKeys,
+                                 .lone_start_cost = 0,
                                  .shortest_range = (1 + many) * kMlaTileKeys,
                                  .longest_uncut = (4 + 6 * many) * kMlaTileKeys},
                                 rows, params);
-  // With so few requests a range meets two at most, and charging for their starts would only make
-  // the ranges' keys uneven.
-  const bool are_few = 2 * workload.requests <= params.batch.stream_k.ranges;
-  if (are_few) params.batch.stream_k.start_cost = 0;
-  params.schedule.prefetch_keys = are_few ? kMlaTileKeys : 0;
+  params.schedule.prefetch_keys =
+      2 * workload.requests <= params.batch.stream_k.ranges ? kMlaTileKeys : 0;
   params.schedule.box_keys = workload.box_keys(kMlaTileKeys);
   params.schedule.prefetches_next_tile = can_prefetch(params.schedule, kMlaTileKeys);
   return {.library = planner.choice.kernel.library(),

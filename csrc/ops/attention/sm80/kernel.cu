@@ -69,9 +69,12 @@ FIL_DEVICE void attend_grid(const Params& params, uint32_t shared) {
   if (in_cluster) Cluster::init_mbarrier(shared + kExtraOffset);
   Block<AttentionParams> block(params, shared);
   block.fill_rope_table();
-  if (in_cluster) wait_for_cluster();  // The lengths are on their way meanwhile.
   Work work;
   for (bool is_speculative = true;; is_speculative = false) {
+    const auto wait = [&] {
+      if (is_speculative && in_cluster) wait_for_cluster();
+      if (is_speculative) pdl_wait();
+    };
     work = grid.find();
     const bool has_rows = warp_uniform(work.tile.rows) > 0;
     bool pages_differ = false;
@@ -81,7 +84,7 @@ FIL_DEVICE void attend_grid(const Params& params, uint32_t shared) {
       Prefetcher::page_table(params, work);
       const Queries queries(params, work, shared);
       block.set_rows(work);
-      pdl_wait();
+      wait();
       block.load_q(queries, true);
       if (is_speculative) {
         pages_differ = block.kv().start_speculatively(work);
@@ -89,7 +92,7 @@ FIL_DEVICE void attend_grid(const Params& params, uint32_t shared) {
         block.kv().start();
       }
     } else {
-      pdl_wait();
+      wait();
     }
     if (is_speculative && __any_sync(kAllLanes, grid.reload() | pages_differ)) {
       cp_async_wait_all();
@@ -99,7 +102,7 @@ FIL_DEVICE void attend_grid(const Params& params, uint32_t shared) {
     return;
   }
   const Cluster cluster = cluster_of(params, work, shared);
-  if (cluster.has_peers()) cluster.expect_states();
+  if (in_cluster) cluster.expect_states();
   block.attend(work, &cluster);
 }
 
